@@ -1,0 +1,64 @@
+"""OpenAI-style servers: llama-server, vLLM, SGLang, mlx-lm, LM Studio and hosted APIs."""
+
+import hashlib
+
+from labutils.clients.base import Client, Http, Json, ModelInfo, OnToken, timed_chat
+from labutils.clients.usage import Reply
+
+MLX_LOADED_MODEL = "default_model"
+
+
+def openai_chat(
+    http: Http, url: str, model: str, messages: list[Json], max_tokens: int, on_token: OnToken
+) -> Reply:
+    body = {
+        "model": model,
+        "messages": messages,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    if http.endpoint.hostname == "api.openai.com":  # its reasoning models refuse the usual two
+        body["max_completion_tokens"] = max_tokens
+    else:
+        body |= {"max_tokens": max_tokens, "temperature": 0}
+    return timed_chat(http, f"{url}/chat/completions", body, on_token)
+
+
+class OpenAI(Client):
+    def _listed(self) -> dict[str, Json]:
+        root = self.url.removesuffix("/v1")
+        url = f"{root}/api/v0/models" if self.server.kind == "lm-studio" else f"{self.url}/models"
+        listed = (self.http.find(url) or {}).get("data") or []
+        return {model["id"]: model for model in listed if model.get("type") != "embeddings"}
+
+    def served_models(self) -> list[str]:
+        """Those that can answer now. mlx-lm and LM Studio also list what merely lies on disk."""
+        if self.server.kind == "mlx-lm":
+            return [MLX_LOADED_MODEL]
+        return [name for name, model in self._listed().items() if model.get("state") != "not-loaded"]
+
+    def model_info(self, name: str) -> ModelInfo | None:
+        # An unlisted name is not tried: llama-server would answer with its own model, mlx-lm would download it.
+        if self.server.kind == "mlx-lm" and name == MLX_LOADED_MODEL:
+            return ModelInfo(name=name, engine="mlx-lm")
+        if (listed := self._listed().get(name)) is None:
+            return None
+        info = ModelInfo(
+            name=name,
+            engine=self.server.kind,
+            context=listed.get("max_model_len") or listed.get("loaded_context_length") or listed.get("context_length"),
+        )
+        if self.server.kind == "llama-server":
+            props = self.http.find(f"{self.url.removesuffix('/v1')}/props") or {}
+            meta, template = listed.get("meta") or {}, props.get("chat_template", "")
+            info.context = props.get("default_generation_settings", {}).get("n_ctx") or None
+            info.builtin = "labutils-builtin" in template
+            # It publishes no digest; size and template tell two files of one name apart.
+            shape = f"{meta.get('n_params')} {meta.get('size')} {template}"
+            info.digest = hashlib.sha256(shape.encode()).hexdigest()
+        return info
+
+    def chat(
+        self, model: str, messages: list[Json], context: int | None, max_tokens: int = 1, on_token: OnToken = None
+    ) -> Reply:
+        return openai_chat(self.http, self.url, model, messages, max_tokens, on_token)

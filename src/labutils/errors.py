@@ -1,0 +1,25 @@
+"""Failures that a user can act on. Each message names the cause and the next step."""
+
+DISK_FULL = "The disk is full. Free some space and run the command again; finished trials are kept."
+
+
+class LabError(Exception):
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback."""
+        return [str(self)]
+
+
+class ServerGone(LabError):
+    """The server does not answer, so nothing more can be measured."""
+
+
+class Truncated(LabError):
+    """The server read less than was sent, so no timing from it can be trusted."""
+
+
+class Spoiled(LabError):
+    """This attempt at a trial is void, but one that starts cold again may succeed."""
+
+    def __init__(self, message: str, wait_s: float | None = 0.0) -> None:
+        super().__init__(message)
+        self.wait_s = wait_s  # None: the server is busy and did not say for how long

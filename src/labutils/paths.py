@@ -1,0 +1,26 @@
+"""Where the shipped files, the user's runs and our private tools live."""
+
+import os
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parent
+
+
+def bundled(relative: str) -> Path:
+    """A shipped file: inside the package when installed, at the top of a checkout otherwise."""
+    installed = _PACKAGE / "bundled"
+    return (installed if installed.is_dir() else _PACKAGE.parents[1]) / relative
+
+
+def workspace() -> Path:
+    """The current folder, or its parent for a kernel that JupyterLab started in `notebooks/`."""
+    here = Path.cwd()
+    return here.parent if here.name == "notebooks" else here
+
+
+def runs() -> Path:
+    return workspace() / "data" / "runs"
+
+
+def tools() -> Path:
+    return Path(os.environ.get("LABUTILS_HOME") or workspace() / ".labutils").absolute()

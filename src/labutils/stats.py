@@ -1,0 +1,50 @@
+"""Medians with intervals that assume nothing about the distribution, and how numbers are written."""
+
+import math
+from collections.abc import Iterable
+from statistics import median
+
+import msgspec
+
+MIN_FOR_INTERVAL = 6  # with fewer values, even the whole range holds the median less than 95% of the time
+
+
+class Estimate(msgspec.Struct, frozen=True):
+    value: float
+    low: float
+    high: float
+    n: int
+    spread: str  # "95% interval", "range" or "single value"
+
+    def text(self, unit: str = "") -> str:
+        if self.n == 1:
+            return f"{written(self.value, unit)} (n = 1)"
+        bounds = f"{written(self.low, unit)} to {written(self.high, unit)}"
+        return f"{written(self.value, unit)} ({self.spread} {bounds}, n = {self.n})"
+
+
+def estimate(values: Iterable[float]) -> Estimate:
+    """The median, between the order statistics that hold the true one at least 95% of the time."""
+    ordered = sorted(map(float, values))
+    n = len(ordered)
+    if not n or not all(map(math.isfinite, ordered)):
+        raise ValueError("an estimate needs at least one value, and all of them finite")
+    outside, ways = 0, 1
+    while (ways := ways + math.comb(n, outside + 1)) * 40 <= 2**n:
+        outside += 1
+    spread = "95% interval" if n >= MIN_FOR_INTERVAL else "range" if n > 1 else "single value"
+    return Estimate(median(ordered), ordered[outside], ordered[-1 - outside], n, spread)
+
+
+def written(value: float, unit: str = "") -> str:
+    """Three significant digits, or the whole number. A share takes the unit "%"."""
+    if math.isnan(value):
+        return "unknown"
+    if unit == "%":
+        value *= 100
+    rounded = float(f"{value:.3g}")
+    if value == int(value) or abs(rounded) >= 100:
+        digits = f"{value:,.0f}"
+    else:
+        digits = f"{value:.{2 - math.floor(math.log10(abs(rounded)))}f}"
+    return digits + (unit if unit in ("", "%", "×") else f" {unit}")
