@@ -42,7 +42,8 @@ def write(path: Path) -> Path:
     # No leading space on the first word, or the reply would not come back as the same tokens.
     reply = ["OK", *(f"▁{word}" for word in WORDS)]
     # SentencePiece reaches a word by merging, so every prefix has to be a token.
-    pieces = sorted({word[:end] for word in reply for end in range(1, len(word) + 1)})
+    words = [*reply, *WORDS, "assistant"]
+    pieces = sorted({word[:end] for word in words for end in range(1, len(word) + 1)})
     kinds = gguf.TokenType
     vocabulary = {
         "<unk>": kinds.UNKNOWN,
@@ -67,7 +68,7 @@ def write(path: Path) -> Path:
     writer.add_tokenizer_model("llama")
     writer.add_token_list(list(vocabulary))
     writer.add_token_types(list(vocabulary.values()))
-    writer.add_token_scores([0.0] * len(ids))
+    writer.add_token_scores([0.0 if token[0] == "▁" else -1.0 for token in ids])  # merge from the space first
     writer.add_unk_token_id(ids["<unk>"])
     writer.add_bos_token_id(ids["<s>"])
     writer.add_eos_token_id(ids["<|im_end|>"])

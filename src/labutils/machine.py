@@ -17,6 +17,7 @@ from labutils.clients import ModelInfo
 
 GIB = 2**30
 STORED_PROMPTS_LIMIT = 8 * GIB  # of llama-server and of Ollama's MLX runner
+STORED_COPIES = 1.35  # the most that a trial displaces between two unloads, in contexts
 WORKING_BYTES = GIB  # compute buffers, the notebook's kernel, and room to spare
 _SERVER = re.compile(r"ollama|llama[-_]server|vllm|sglang|mlx_lm|lm ?studio", re.IGNORECASE)
 
@@ -79,12 +80,16 @@ def awake() -> Iterator[None]:
             caffeinate.terminate()
 
 
-def memory_needed(model: ModelInfo, context: int, stored_copies: float) -> int:
+def kv_bytes_per_token(model: ModelInfo) -> int:
+    """With no head sizes published, assume qwen3:4b's, which is large for its class."""
+    return model.kv_bytes_per_token or 147_456
+
+
+def memory_needed(model: ModelInfo, context: int) -> int:
     """Weights, the KV cache of every slot, and the prompts that the engine stores during one trial."""
     slots = os.environ.get("OLLAMA_NUM_PARALLEL", "")
-    # With no head sizes published, assume qwen3:4b's, which is large for its class.
-    cache = (model.kv_bytes_per_token or 147_456) * context
-    stored = min(STORED_PROMPTS_LIMIT, int(cache * stored_copies)) if model.stores_prompts else 0
+    cache = kv_bytes_per_token(model) * context
+    stored = min(STORED_PROMPTS_LIMIT, int(cache * STORED_COPIES)) if model.stores_prompts else 0
     slot_count = max(1, int(slots)) if slots.isdecimal() else 1
     return (model.weights_bytes or 0) + cache * slot_count + stored + WORKING_BYTES
 
@@ -94,14 +99,20 @@ class Watch:
 
     def __init__(self) -> None:
         self._ours = _our_cpu_seconds()
+        self._ours_latest: dict[int, float] = {}
         self._busy = _busy_seconds()
         self._swap = psutil.swap_memory().used
         self._wall, self._awake = time.time(), time.monotonic()  # the second stands still during sleep
 
+    def look(self) -> None:
+        """Call before a server process ends, or its work would pass for someone else's."""
+        self._ours_latest |= _our_cpu_seconds()
+
     def stop(self) -> Conditions:
+        self.look()
         elapsed = time.monotonic() - self._awake
         asleep = time.time() - self._wall - elapsed
-        ours = sum(seconds - self._ours.get(pid, 0.0) for pid, seconds in _our_cpu_seconds().items())
+        ours = sum(seconds - self._ours.get(pid, 0.0) for pid, seconds in self._ours_latest.items())
         others = _busy_seconds() - self._busy - ours
         return Conditions(
             # CPU time comes in ticks, so a very short trial is judged over half a second.

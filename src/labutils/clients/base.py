@@ -68,7 +68,9 @@ class Http:
             ) as response:
                 yield response
         except requests.exceptions.SSLError:
-            raise LabError(f"No trusted HTTPS connection to {self.endpoint.url}. Check the address.") from None
+            raise LabError(
+                f"No trusted HTTPS connection to {self.endpoint.url}. Check the address."
+            ) from None
         except (requests.RequestException, urllib3.exceptions.HTTPError):
             raise ServerGone(
                 f"The server at {self.endpoint.url} stopped answering. Start it and run the command again; "
@@ -157,7 +159,9 @@ def timed_chat(http: Http, url: str, body: Json, on_token: OnToken) -> Reply:
             on_token()
         fields |= numeric_fields(record)
     if not finished or wait_s is None:
-        raise Spoiled("The server ended a reply without marking it done. See its log, then run the command again.")
+        raise Spoiled(
+            "The server ended a reply without marking it done. See its log, then run the command again."
+        )
     return read_reply(fields, wait_s, time.perf_counter() - started)
 
 
@@ -175,14 +179,18 @@ class Client(ABC):
 
     @abstractmethod
     def chat(
-        self, model: str, messages: list[Json], context: int | None, max_tokens: int = 1, on_token: OnToken = None
+        self,
+        model: str,
+        messages: list[Json],
+        context: int | None,
+        max_tokens: int = 1,
+        on_token: OnToken = None,
     ) -> Reply:
         """With `context` None, the request is an ordinary client's: the server's defaults apply."""
 
-    def loaded_context(self, model: str, context: int | None) -> int | None:
+    def loaded_context(self, model: str) -> int | None:
         """The context that the server really gave the model, where it tells."""
         return None
 
-    def unload(self, model: str, context: int | None) -> bool:
-        """Free the model and its stored prompts. False where the server cannot."""
-        return False
+    def unload(self, model: str) -> None:  # noqa: B027
+        """Free the model and its stored prompts, where the server can."""

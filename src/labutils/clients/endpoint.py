@@ -68,7 +68,9 @@ class Endpoint:
         if api_key_env:
             # Not quoted back: the usual slip is to give the key itself.
             if not (key := os.environ.get(api_key_env, "").strip()):
-                raise LabError("--api-key-env takes the name of an environment variable, and that one is empty.")
+                raise LabError(
+                    "--api-key-env takes the name of an environment variable, and that one is empty."
+                )
             lines.append(f"Authorization: Bearer {key}")
         parsed = {}
         for line in lines:

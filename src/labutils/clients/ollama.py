@@ -3,8 +3,8 @@
 import hashlib
 import os
 import re
+import socket
 import time
-import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +17,7 @@ from labutils.errors import LabError
 
 NUM_BATCH = 512  # Ollama would otherwise pick one from num_ctx and free memory
 UNLOAD_TIMEOUT_S = 60
-_MACHINE = hashlib.sha256(str(uuid.getnode()).encode()).hexdigest()[:6]
+_MACHINE = hashlib.sha256(socket.gethostname().encode()).hexdigest()[:6]
 _OURS = re.compile(r"labutils-(?P<machine>[0-9a-f]{6})-(?P<pid>\d+)-[\w-]+:latest")
 
 
@@ -42,7 +42,10 @@ class Ollama(Client):
     def _loaded(self, model: str) -> Json:
         """/api/ps shows a model under the name that loaded it, which may be a copy's."""
         digest = self._entry("tags", model).get("digest")
-        return next((entry for entry in self._models("ps").values() if entry["digest"] == digest), {})
+        loaded = self._models("ps").values()
+        return next(
+            (entry for entry in loaded if entry["digest"] == digest or _tag(model) in entry["name"]), {}
+        )
 
     def loaded_bytes(self, model: str) -> int:
         return self._loaded(model).get("size", 0)
@@ -76,7 +79,12 @@ class Ollama(Client):
         )
 
     def chat(
-        self, model: str, messages: list[Json], context: int | None, max_tokens: int = 1, on_token: OnToken = None
+        self,
+        model: str,
+        messages: list[Json],
+        context: int | None,
+        max_tokens: int = 1,
+        on_token: OnToken = None,
     ) -> Reply:
         options = {"num_predict": max_tokens, "temperature": 0}
         body = {"model": model, "messages": messages, "options": options}
@@ -85,17 +93,18 @@ class Ollama(Client):
             body["truncate"] = False
         return timed_chat(self.http, f"{self.url}/api/chat", body, on_token)
 
-    def loaded_context(self, model: str, context: int | None) -> int | None:
+    def loaded_context(self, model: str) -> int | None:
         return self._loaded(model).get("context_length")
 
-    def unload(self, model: str, context: int | None) -> bool:
+    def unload(self, model: str) -> None:
+        if not self._loaded(model):
+            return
         self.http.send("POST", f"{self.url}/api/chat", {"model": model, "messages": [], "keep_alive": 0})
         deadline = time.monotonic() + UNLOAD_TIMEOUT_S
         while self._loaded(model):
             if time.monotonic() > deadline:
                 raise LabError("Another program keeps using the model. Close it and run the command again.")
             time.sleep(0.02)
-        return True
 
     def pull(self, name: str) -> Iterator[Json]:
         return self.http.records(f"{self.url}/api/pull", {"model": name})
@@ -114,7 +123,8 @@ class Ollama(Client):
         """Delete our models and those of dead processes. A running study's are left alone."""
         for name in self._models("tags"):
             ours = _OURS.fullmatch(name)
-            if ours and ours["machine"] == _MACHINE:
+            # A Mac's host name changes with the network, so on loopback any tag is this machine's.
+            if ours and (ours["machine"] == _MACHINE or self.http.endpoint.is_loopback):
                 pid = int(ours["pid"])
                 if pid == self.owner or not _alive(pid):
                     self.http.send("DELETE", f"{self.url}/api/delete", {"model": name})
@@ -131,21 +141,26 @@ class OllamaV1(Ollama):
         if context is None:
             return model
         if (model, context) not in self._copies:
-            purpose = f"{hashlib.sha256(model.encode()).hexdigest()[:6]}-ctx{context}"
             recipe = {"from": model, "parameters": {"num_ctx": context, "num_batch": NUM_BATCH}}
-            self._copies[model, context] = self.create(purpose, recipe)
+            self._copies[model, context] = self.create(f"{_tag(model)}-ctx{context}", recipe)
         return self._copies[model, context]
 
     def chat(
-        self, model: str, messages: list[Json], context: int | None, max_tokens: int = 1, on_token: OnToken = None
+        self,
+        model: str,
+        messages: list[Json],
+        context: int | None,
+        max_tokens: int = 1,
+        on_token: OnToken = None,
     ) -> Reply:
-        return openai_chat(self.http, f"{self.url}/v1", self._sized(model, context), messages, max_tokens, on_token)
+        return openai_chat(
+            self.http, f"{self.url}/v1", self._sized(model, context), messages, max_tokens, on_token
+        )
 
-    def loaded_context(self, model: str, context: int | None) -> int | None:
-        return super().loaded_context(self._sized(model, context), context)
 
-    def unload(self, model: str, context: int | None) -> bool:
-        return super().unload(self._sized(model, context), context)
+def _tag(model: str) -> str:
+    """Marks the names of our copies of a model."""
+    return f"copy{hashlib.sha256(model.encode()).hexdigest()[:8]}"
 
 
 def _alive(pid: int) -> bool:

@@ -46,7 +46,9 @@ class OpenAI(Client):
         info = ModelInfo(
             name=name,
             engine=self.server.kind,
-            context=listed.get("max_model_len") or listed.get("loaded_context_length") or listed.get("context_length"),
+            context=listed.get("max_model_len")
+            or listed.get("loaded_context_length")
+            or listed.get("context_length"),
         )
         if self.server.kind == "llama-server":
             props = self.http.find(f"{self.url.removesuffix('/v1')}/props") or {}
@@ -59,6 +61,11 @@ class OpenAI(Client):
         return info
 
     def chat(
-        self, model: str, messages: list[Json], context: int | None, max_tokens: int = 1, on_token: OnToken = None
+        self,
+        model: str,
+        messages: list[Json],
+        context: int | None,
+        max_tokens: int = 1,
+        on_token: OnToken = None,
     ) -> Reply:
         return openai_chat(self.http, self.url, model, messages, max_tokens, on_token)

@@ -40,7 +40,9 @@ def numeric_fields(record: dict[str, Any], prefix: str = "") -> Fields:
     for name, value in record.items():
         if isinstance(value, dict):
             fields |= numeric_fields(value, f"{prefix}{name}.")
-        elif name != "created" and (type(value) in (int, float) or (value is None and (prefix or "count" in name))):
+        elif name != "created" and (
+            type(value) in (int, float) or (value is None and (prefix or "count" in name))
+        ):
             fields[prefix + name] = value
     return fields
 

@@ -1,0 +1,79 @@
+# Written for GNU Make 3.81, which macOS ships. The logic is in `labutils`; this only sets up and calls it.
+
+PYTHON := .venv/bin/python
+LAB := $(PYTHON) -m labutils
+CONDA_TOOL := $(firstword $(foreach tool,micromamba mamba conda,$(if $(shell command -v $(tool)),$(tool))))
+
+# Caches and settings stay in the checkout.
+export PIP_NO_CACHE_DIR := 1
+export PIP_DISABLE_PIP_VERSION_CHECK := 1
+export PYTHONNOUSERSITE := 1
+export CONDA_PKGS_DIRS := $(CURDIR)/.labutils/conda/pkgs
+export CONDA_REGISTER_ENVS := false
+export MAMBA_REGISTER_ENVS := false
+export MAMBA_ROOT_PREFIX := $(CURDIR)/.labutils/conda
+export XDG_CACHE_HOME := $(CURDIR)/.labutils/cache
+export MPLCONFIGDIR := $(CURDIR)/.labutils/cache/matplotlib
+export IPYTHONDIR := $(CURDIR)/.labutils/ipython
+export JUPYTER_DATA_DIR := $(CURDIR)/.labutils/jupyter
+export JUPYTER_CONFIG_DIR := $(CURDIR)/.labutils/jupyter
+
+# Options count only from make's command line: shells and conda set HOST for reasons of their own.
+# They reach the command through the environment, so that any value stays one word.
+OPTIONS := HOST MODEL DEPTH_MODEL MINUTES TOKENS DEPTH REPEATS ONLY RUN DOWNLOAD YES API_KEY_ENV HEADER OUT
+GIVEN := $(foreach name,$(.VARIABLES),$(if $(findstring command,$(origin $(name))),$(name)))
+ifneq ($(filter-out $(OPTIONS) CONDA_TOOL,$(GIVEN)),)
+$(error Unknown option $(filter-out $(OPTIONS) CONDA_TOOL,$(GIVEN)). The options are: $(OPTIONS))
+endif
+given = $(if $(filter $(1),$(GIVEN)),$(value $(1)))
+option = $(if $(call given,$(1)),$(2)"$$$(1)")
+switch = $(if $(filter 1 y Y yes YES true,$(call given,$(1))),$(2))
+SERVER = $(call option,HOST,--host=) $(call option,MODEL,--model=) $(call switch,DOWNLOAD,--download) \
+	$(call option,API_KEY_ENV,--api-key-env=) $(call option,HEADER,--header=) $(call switch,YES,--yes)
+
+.PHONY: help study report setup test lint clean
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
+	@echo "Options, as in 'make study MINUTES=10': $(OPTIONS)"
+
+study: setup ## Run the notebooks against a real server and write the PDF
+	@$(LAB) study $(SERVER) $(call option,DEPTH_MODEL,--depth-model=) $(call option,MINUTES,--minutes=) \
+		$(call option,TOKENS,--tokens=) $(call option,DEPTH,--depth=) $(call option,REPEATS,--repeats=) \
+		$(call option,ONLY,--only=) $(call option,RUN,--run=)
+
+report: setup ## Rebuild the PDF of the newest run, or of RUN, with no server
+	@$(LAB) report $(call option,RUN,) $(call option,OUT,--out=)
+
+setup: .venv/.ready ## Build the environment in .venv (the other targets do this themselves)
+
+test: .venv/.ready-dev ## Run the tests, against real servers
+	$(PYTHON) -m pytest
+
+lint: .venv/.ready-dev ## Run ruff on all code and mypy on the source
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+clean: ## Remove the environment and our Ollama with its models; runs and reports stay
+	rm -rf .venv .labutils
+
+.venv/.created: environment.yml
+	@echo "Setting up .venv with $(or $(CONDA_TOOL),python3); this takes a minute or two, once."
+	@rm -rf .venv
+ifeq ($(CONDA_TOOL),)
+	@python3 scripts/bootstrap.py
+else
+	@# pip runs apart, below: from within conda it fails in a path with spaces.
+	@$(CONDA_TOOL) create --quiet --yes --prefix "$$PWD/.venv" --override-channels --channel conda-forge \
+		$$(sed -n 's/^  - \(python=.*\)/\1/p' environment.yml) pip
+endif
+	@touch $@
+
+.venv/.ready: .venv/.created pyproject.toml
+	@$(PYTHON) -m pip install --quiet --no-warn-script-location --editable .
+	@touch $@
+
+.venv/.ready-dev: .venv/.ready
+	@$(PYTHON) -m pip install --quiet --no-warn-script-location --editable ".[dev]"
+	@touch $@

@@ -1,0 +1,123 @@
+"""The command line. Each command imports what it needs, so that --help is instant."""
+
+import argparse
+import errno
+import math
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from labutils import __version__, paths
+from labutils.errors import DISK_FULL, LabError
+
+if TYPE_CHECKING:
+    from labutils.session import Access
+
+
+def _at_least(least: float, kind: type) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        value = kind(text.replace(",", "") if kind is int else text)
+        if not least <= value < math.inf:
+            raise argparse.ArgumentTypeError(f"must be at least {least}")
+        return value
+
+    return number
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()  # a shell leaves the ~ in `make study RUN=~/x`
+
+
+def _add_server_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--host", help="the server (default: OLLAMA_HOST, a running Ollama, or else a private one)")
+    add("--model", help="the model, or `builtin` (default: qwen3:4b)")
+    add("--download", action="store_true", help="download missing models without asking")
+    add("--api-key-env", metavar="NAME", help="environment variable that holds the server's key")
+    add("--header", action="append", default=[], metavar="'NAME: VALUE'", help="send this header; repeatable")
+    add("--yes", action="store_true", help="use an endpoint that may charge without asking")
+
+
+def _access(options: argparse.Namespace) -> "Access":
+    from labutils.session import Access
+
+    return Access(options.host, options.api_key_env, options.header, options.download, options.yes)
+
+
+def _study(options: argparse.Namespace) -> int:
+    from labutils.schema import Settings
+    from labutils.study import run_study
+
+    settings = Settings(**{name: getattr(options, name) for name in Settings.__struct_fields__})
+    return 0 if run_study(options.run, settings, _access(options), options.only.split(",")) else 1
+
+
+def _report(options: argparse.Namespace) -> int:
+    from labutils import report, store
+    from labutils.results import load_run
+
+    run = load_run(options.runs[0] if options.runs else None)
+    target = options.out or paths.workspace() / "reports" / f"{run.name}.pdf"
+    store.write(target, report.study_pdf(run))
+    print(f"Report: {target}")
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="labutils", description="Measure prompt caching on your own machine."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(action: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(
+            action.__name__.lstrip("_"), help=summary, description=summary, allow_abbrev=False
+        )
+        sub.set_defaults(action=action)
+        return sub
+
+    study = command(_study, "run the notebooks and write the PDF report")
+    _add_server_options(study)
+    add = study.add_argument
+    add("--depth-model", help="the model for the 128k conversation (default: llama3.2:1b)")
+    add(
+        "--run",
+        type=_path,
+        metavar="DIR",
+        help="the run folder, new or to continue (default: under data/runs)",
+    )
+    add("--only", default="", metavar="NAMES", help="notebooks to run, such as speedup,depth")
+    add("--minutes", type=_at_least(0.1, float), help="time to fit the study into (default: 45)")
+    add("--tokens", type=_at_least(256, int), help="length of the repeated prompt (default: 13220)")
+    add("--depth", type=_at_least(1900, int), help="length of the deep conversation (default: 130000)")
+    add("--repeats", type=_at_least(1, int), help="trials of each headline but depth (default: 6)")
+
+    add = command(_report, "build the PDF of a saved run; needs no server").add_argument
+    add(
+        "runs",
+        nargs="*",
+        type=_path,
+        metavar="RUN",
+        help="a run folder or a zip of one (default: the newest)",
+    )
+    add("--out", type=_path, metavar="FILE", help="where to write it (default: under reports)")
+    return parser
+
+
+def main() -> int:
+    options = _parser().parse_args()
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) == signal.SIG_DFL:  # nohup ignores SIGHUP on purpose
+            signal.signal(ending, signal.default_int_handler)  # clean up as after Ctrl-C
+    try:
+        return options.action(options)
+    except KeyboardInterrupt:
+        print("Stopped.", file=sys.stderr)
+        return 130
+    except (LabError, OSError) as error:
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        print(f"Error: {DISK_FULL if full else error}", file=sys.stderr)
+        return 1

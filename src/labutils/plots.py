@@ -1,0 +1,206 @@
+"""The figures. Each takes samples, of one experiment or a whole run, and an optional `ax`, which it returns."""
+
+import functools
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec
+
+import matplotlib as mpl
+import numpy as np
+import pandas as pd
+import seaborn as sns
+from matplotlib import pyplot, ticker
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+
+from labutils import tables
+from labutils.claims import published
+from labutils.stats import written
+
+BLUE, ORANGE, GREEN, RED, PURPLE, *_ = sns.color_palette("colorblind").as_hex()
+# Colour never works alone: each series also has its own marker and dashes.
+SERIES = [(BLUE, "o", "-"), (RED, "s", "--"), (GREEN, "^", "-."), (PURPLE, "v", ":"), (ORANGE, "P", "-")]
+PUBLISHED = {"color": "black", "marker": "D", "markerfacecolor": "none", "linestyle": "none", "markersize": 7}
+STYLE = sns.axes_style("whitegrid") | {
+    "font.family": "DejaVu Sans",
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.titleweight": "bold",
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "grid.color": "0.9",
+    "legend.fontsize": 8,
+    "lines.markersize": 4.5,
+    "figure.figsize": (7, 2.9),
+    "text.parse_math": False,  # a $ in a name is a $
+}
+mpl.rcParams["svg.hashsalt"] = "labutils"  # the same data gives the same file
+
+P = ParamSpec("P")
+
+
+def styled(draw: Callable[Concatenate[pd.DataFrame, Axes, P], None]) -> Callable[..., Axes]:
+    @functools.wraps(draw)
+    def plot(samples: pd.DataFrame, ax: Axes | None = None, *args: P.args, **kwargs: P.kwargs) -> Axes:
+        with mpl.rc_context(STYLE):
+            ax = ax or pyplot.subplots()[1]
+            draw(samples, ax, *args, **kwargs)
+            if ax.get_legend_handles_labels()[0]:
+                ax.legend(loc="upper left", bbox_to_anchor=(0, -0.2), ncols=2, frameon=False, borderaxespad=0)
+        return ax
+
+    return plot
+
+
+def plain_ticks(axis: Axis) -> None:
+    axis.set_major_formatter(lambda value, _: f"{value:,.10g}")
+    axis.set_minor_locator(ticker.NullLocator())
+    low, high = axis.get_view_interval()
+    if axis.get_scale() == "log":
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,), numticks=12))
+
+
+def _label(ax: Axes, title: str, x: str, y: str = "") -> None:
+    ax.set(title=title, xlabel=x, ylabel=y)
+    plain_ticks(ax.xaxis)
+    if y:
+        plain_ticks(ax.yaxis)
+
+
+def _seconds(samples: pd.DataFrame) -> str:
+    return "prefill time (s)" if (samples.clock == "server").all() else "time to first token (s)"
+
+
+def _series(ax: Axes, index: int, label: str, x: pd.Series, y: pd.Series, by: pd.Series) -> None:
+    """Every sample faintly, and a line through the medians."""
+    color, marker, dashes = SERIES[index % len(SERIES)]
+    medians = pd.DataFrame({"x": x, "y": y}).groupby(by).median().sort_values("x")
+    ax.plot(x, y, color=color, marker=".", linestyle="none", alpha=0.3)
+    ax.plot(medians.x, medians.y, color=color, marker=marker, linestyle=dashes, label=label)
+
+
+@styled
+def cases(samples: pd.DataFrame, ax: Axes) -> None:
+    """Article 1's cases, every trial a dot."""
+    samples = tables.only(samples, "cases_a_to_e")
+    names = sorted(samples.case.unique())
+    row = samples.case.map(names.index)
+    ax.plot(
+        samples.seconds,
+        row,
+        "o",
+        color=BLUE,
+        alpha=0.55,
+        markersize=6,
+        label="measured here, one dot a trial",
+    )
+    theirs = {names.index(name): seconds for name, (_, seconds) in published().cases.items() if name in names}
+    if theirs:
+        ax.plot(list(theirs.values()), list(theirs), label="published (Apple M5, qwen3:4b)", **PUBLISHED)
+    ax.set(xscale="log", yticks=range(len(names)), yticklabels=names, ylim=(len(names) - 0.5, -0.5))
+    if "D: X at the head" in names:
+        share = tables.ratio(samples, "D: X at the head", "A: cold").median()
+        title = f"One character at the head costs {written(share, '%')} of a cold read"
+    else:
+        title = f"Cold ÷ repeated is {written(tables.ratio(samples, *names[:2]).median(), '×')}"
+    _label(ax, title, _seconds(samples))
+
+
+@styled
+def speedup_by_length(samples: pd.DataFrame, ax: Axes) -> None:
+    samples = tables.only(samples, "lengths_swept")
+    signals = {"server's prefill timer": "prefill_s", "caller's wait": "wait_s"}
+    for index, (label, signal) in enumerate(signals.items()):
+        if samples[signal].notna().all():
+            ratios = tables.ratio(samples, "A: cold", "B: repeated", signal, by="length").reset_index(
+                name="ratio"
+            )
+            _series(ax, index, f"measured, {label}", ratios.length, ratios.ratio, ratios.length)
+    claim = published().claims["speedup"]
+    ax.plot(
+        [claim.scale or 0], [claim.published or 0], label="published, server's prefill timer", **PUBLISHED
+    )
+    medians = tables.ratio(samples, "A: cold", "B: repeated", by="length").groupby("length").median()
+    ends = [f"{written(medians[length], '×')} at {length:,.0f}" for length in medians.index[[0, -1]]]
+    ax.set(xscale="log", yscale="log")
+    _label(ax, f"The speedup is {ends[0]} tokens and {ends[1]}", "prompt length (tokens)", "cold ÷ repeated")
+
+
+@styled
+def edit_position(samples: pd.DataFrame, ax: Axes) -> None:
+    samples = tables.only(samples, "one_edit_swept")
+    cold = samples[samples.case == "cold"].set_index("trial").seconds
+    edits = samples[samples.case == "edited"]
+    cost = 100 * edits.seconds / edits.trial.map(cold)
+    _series(ax, 0, "measured", 100 * edits.position, cost, edits.position)
+    ax.plot([0, 100], [100, 0], ":", color="0.4", label="expected if every token cost the same")
+    claims = published().claims
+    theirs = [100 * (claims[name].published or 0) for name in ("head-break", "tail-edit")]
+    ax.plot([0, 100], theirs, label="published (cases D and C)", **PUBLISHED)
+    middle = edits.position.iloc[(edits.position - 0.5).abs().argmin()]
+    title = f"An edit {middle:.0%} of the way in costs {cost[edits.position == middle].median():.0f}% of a cold read"
+    _label(ax, title, "position of the edit (% of the prompt)", "time (% of a cold read)")
+
+
+@styled
+def depth_curve(samples: pd.DataFrame, ax: Axes, extrapolate_to: int = 230_000) -> None:
+    samples = tables.only(samples, "grow_and_break")
+    steps = tables.depth_steps(samples)
+    deepest = steps.iloc[-1]
+    ax.plot(steps.tokens, steps.break_s, "s", color=RED, markersize=7, label="head break, measured")
+    ax.plot(
+        steps.tokens,
+        steps.predicted_cold_s,
+        "--",
+        color=RED,
+        label="head break, predicted by the running sum",
+    )
+    ax.plot(steps.tokens, steps.turn_s, "o-", color=BLUE, label="normal turn, measured")
+    if extrapolate_to / 4 < deepest.tokens < extrapolate_to:  # further than that would be a guess
+        beyond = np.linspace(deepest.tokens, extrapolate_to, 20)
+        label = f"head break, extrapolated to the article's {extrapolate_to:,}"
+        ax.plot(beyond, tables.cost_model(samples).seconds(0, beyond), ":", color="0.3", label=label)
+        ax.axvspan(deepest.tokens, extrapolate_to, color="0.95", zorder=0)
+    ax.set(yscale="log", xlim=(0, None))
+    turns = written(deepest.break_s / deepest.turn_s)
+    title = f"At {deepest.tokens:,.0f} tokens, one head break takes as long as {turns} normal turns"
+    _label(ax, title, "conversation length (tokens)", _seconds(samples))
+
+
+@styled
+def conversation_cost(samples: pd.DataFrame, ax: Axes) -> None:
+    """Seconds added up turn by turn, for each way of holding the same conversation."""
+    samples = tables.only(samples, "three_conversations")
+    totals = tables.conversation_totals(samples)
+    running = samples.groupby(["trial", "case"]).seconds.cumsum()
+    for index, (case, medians) in enumerate(
+        running.groupby([samples.case, samples.turn]).median().groupby("case")
+    ):
+        color, _, dashes = SERIES[index % len(SERIES)]
+        label = (
+            f"{case}: {totals.hit_rate[totals.case == case].median():.1%} cached ({totals.source.iloc[0]})"
+        )
+        ax.plot(medians.index.get_level_values("turn") + 1, medians, dashes, color=color, label=label)
+    times = written(tables.ratio(totals, "rewrites", "appends only").median(), "×")
+    ax.set(ylim=(0, None))
+    _label(
+        ax,
+        f"With a rewrite in every turn, the conversation takes {times} as long",
+        "turn",
+        f"total {_seconds(samples)}",
+    )
+
+
+@styled
+def hit_rate_range(samples: pd.DataFrame, ax: Axes) -> None:
+    samples = tables.only(samples, "rates_swept")
+    totals = tables.conversation_totals(samples).sort_values("read")
+    best = totals.groupby("trial")[["seconds", "read"]].transform("first")
+    uncached, cost = 100 * (1 - totals.hit_rate), totals.seconds / best.seconds
+    _series(ax, 0, "in seconds, measured", uncached, cost, totals.case)
+    ax.plot(uncached, totals.read / best.read, ":", color="0.3", label="in tokens, arithmetic")
+    ax.axvspan(1.6, 11.1, color="0.95", zorder=0, label="published range of popular clients")
+    ax.set(xlim=(0, None), ylim=(0, None))
+    worst = cost.groupby(totals.case, sort=False).median().iloc[-1]
+    title = f"{uncached.max():.1f}% uncached takes {written(worst, '×')} as long as {uncached.min():.1f}%"
+    _label(ax, title, f"input not cached (%, {totals.source.iloc[0]})", "cost ÷ the lowest rate's")

@@ -1,0 +1,121 @@
+"""What a run folder holds. docs/formats.md describes it; a change of meaning needs a new FORMAT."""
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from labutils.claims import Outcome
+from labutils.clients import ModelInfo, Reply, ServerInfo
+from labutils.cost import CostModel
+from labutils.machine import Conditions, Machine
+from labutils.prompts import Sizer
+
+FORMAT = 1
+
+Role = Literal["main", "depth"]
+Location = Literal["private", "local", "remote"]
+Tag = str | int | float | bool | None
+
+
+class Settings(Struct, kw_only=True):
+    """The options that shape a study. None leaves the choice to it."""
+
+    model: str | None = None
+    depth_model: str | None = None
+    minutes: float | None = None
+    tokens: int | None = None
+    depth: int | None = None
+    repeats: int | None = None
+
+
+class Calibration(Struct, kw_only=True):
+    sizer: Sizer
+    counts_new_only: bool  # Ollama 0.30.0, and up to 0.1.48: the prompt count leaves out what was cached
+    reports_cached: bool
+    has_timer: bool
+    cost: CostModel | None = None  # of whole requests, on the caller's clock
+    hit_s_per_token: float = 0.0
+    load_s: float = 0.0
+    probe_tokens: int = 0
+    replies: list[Reply] = field(default_factory=list)
+
+
+class Subject(Struct, kw_only=True):
+    """A model under test."""
+
+    model: ModelInfo
+    calibration: Calibration
+
+
+class Step(Struct, kw_only=True):
+    """One notebook's share of the plan. A user's own notebook has no estimate."""
+
+    parameters: dict[str, Any] = field(default_factory=dict)
+    seconds: float | None = None
+    tokens: int | None = None
+
+
+class Manifest(Struct, kw_only=True):
+    format: int = FORMAT
+    labutils: str
+    created: str
+    settings: Settings
+    machine: Machine
+    server: ServerInfo
+    location: Location
+    server_tag: str = ""  # tells two remote servers apart without naming either
+    subjects: dict[Role, Subject] = field(default_factory=dict)
+    plan: dict[str, Step] = field(default_factory=dict)
+    cuts: list[str] = field(default_factory=list)
+
+
+class Sample(Struct, kw_only=True, omit_defaults=True):
+    case: str
+    reply: Reply
+    prompt_tokens: int
+    cached_expected: int
+    cached_reported: int | None = None
+    prompt_source: Literal["reported", "expected"] = "reported"
+    warmup: bool = False
+    tags: dict[str, Tag] = field(default_factory=dict)
+
+
+class TrialRecord(Struct, kw_only=True):
+    key: str
+    notebook: str
+    experiment: str
+    role: Role
+    context: int
+    repeat: int
+    parameters: dict[str, Any]
+    started: str
+    duration_s: float
+    conditions: Conditions
+    samples: list[Sample]
+
+
+class Block(Struct, kw_only=True, omit_defaults=True):
+    """A piece of the report: a paragraph, or a figure or table with its caption."""
+
+    kind: Literal["text", "figure", "table"]
+    text: str
+    rows: list[list[str]] = field(default_factory=list)
+
+
+class Group(Struct, kw_only=True):
+    """The finished trials of one call to `measure`."""
+
+    experiment: str
+    source: str
+    keys: list[str] = field(default_factory=list)
+
+
+class Findings(Struct, kw_only=True):
+    """What one notebook left behind."""
+
+    title: str
+    state: Literal["unfinished", "finished", "failed", "by_hand"]
+    error: str = ""
+    groups: dict[str, Group] = field(default_factory=dict)
+    blocks: dict[str, Block] = field(default_factory=dict)
+    claims: dict[str, Outcome] = field(default_factory=dict)

@@ -1,0 +1,241 @@
+"""`labutils study`: calibrate, plan, run each notebook, and end with the report."""
+
+import os
+import shlex
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from labutils import environment, notebooks, paths, plan, store, wording
+from labutils.calibration import ENOUGH_S
+from labutils.clients import ModelInfo, Ollama
+from labutils.errors import DISK_FULL, LabError, ServerGone, Truncated
+from labutils.progress import duration, ticking
+from labutils.schema import Findings, Manifest, Role, Settings
+from labutils.session import BUILTIN, HANDOVER, Access, Handover, Session, open_session
+
+CALIBRATION_TOKENS = 70_000  # the most that calibrating one model sends
+
+
+def run_study(folder: Path | None, settings: Settings, access: Access, only: Sequence[str] = ()) -> bool:
+    """True if every notebook finished."""
+    available = notebooks.discover()
+    picked = notebooks.pick(only, available)
+    copy_to_reports = folder is None
+    folder = folder or paths.runs() / time.strftime("%Y-%m-%d_%H%M%S")
+    is_new = not (folder / store.MANIFEST).exists()
+    if is_new and folder.exists() and not all(file.name.startswith(".") for file in folder.iterdir()):
+        raise LabError(f"{folder} holds other files and is not a run. Give --run a new or empty folder.")
+    try:
+        with store.locked(folder):
+            with open_session(access) as session:
+                manifest = environment.manifest_for(folder, session, settings)
+                names = picked or [name for name in manifest.plan if name in available] or list(available)
+                _prepare(folder, manifest, session, settings, access, names)
+                failures = _run_notebooks(
+                    folder, manifest, session, {name: available[name] for name in names}
+                )
+            for message in dict.fromkeys(failures):
+                print(f"Error: {message}", file=sys.stderr)
+            if DISK_FULL not in failures:
+                _finish(folder, copy_to_reports)
+    except BaseException as error:
+        if not (folder / store.MANIFEST).exists():
+            with suppress(OSError):
+                (folder / ".lock").unlink()
+                folder.rmdir()
+        elif isinstance(error, KeyboardInterrupt | OSError):
+            print(f"\n{_how_to_continue(folder)}", file=sys.stderr)
+        raise
+    if failures:
+        print(_how_to_continue(folder), file=sys.stderr)
+    return not failures
+
+
+def _how_to_continue(folder: Path) -> str:
+    option = "RUN=" if "MAKELEVEL" in os.environ else "--run "
+    return f"To continue this run, repeat the command with {option}{shlex.quote(_shown(folder))}"
+
+
+def _shown(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _prepare(
+    folder: Path, manifest: Manifest, session: Session, given: Settings, access: Access, names: list[str]
+) -> None:
+    """Choose the models, and plan the notebooks that the run has no plan for yet."""
+    settings = manifest.settings
+    models = _models(folder, manifest, session, given, access, {plan.role_of(name) for name in names})
+    started = time.monotonic()  # a download does not count against --minutes
+    unplanned = [name for name in names if name not in manifest.plan]
+    sizes, limits = _sizes(session, models, settings) if unplanned else ({}, [])
+    repeats = settings.repeats or plan.REPEATS
+    wanted = plan.Scale(sizes.get("main", plan.TOKENS), sizes.get("depth", plan.DEPTH), repeats)
+    if any(map(session.is_paid, models.values())):
+        planned = sum(manifest.plan[name].tokens or 0 for name in names if name not in unplanned)
+        new = plan.tokens_sent(unplanned, wanted) + CALIBRATION_TOKENS * len(
+            models.keys() - manifest.subjects
+        )
+        access.confirm_cost(planned + new, unknown=[name for name in names if name not in plan.WORK])
+    if unplanned:
+        budget_s = 60 * (settings.minutes or plan.MINUTES)
+        for role, model in models.items():
+            print(f"Calibrating {model.name} ...", flush=True)
+            environment.add_subject(
+                manifest, session, role, model, sizes[role], min(ENOUGH_S, budget_s / 150)
+            )
+        calibrations = {role: subject.calibration for role, subject in manifest.subjects.items()}
+        reloads = any(model.stores_prompts and not model.builtin for model in models.values())
+        steps, cuts = plan.make_plan(
+            unplanned, wanted, calibrations, budget_s - (time.monotonic() - started), reloads
+        )
+        manifest.plan |= steps
+        manifest.cuts += limits + cuts
+        store.write_json(folder / store.MANIFEST, manifest)
+    _print_plan(folder, manifest, names)
+
+
+def _models(
+    folder: Path, manifest: Manifest, session: Session, given: Settings, access: Access, needed: set[Role]
+) -> dict[Role, ModelInfo]:
+    main, depth = given.model, given.depth_model
+    if "main" not in manifest.subjects:
+        main = main or manifest.settings.model
+    if "depth" not in manifest.subjects:
+        depth = depth or manifest.settings.depth_model
+        # Only Ollama can switch models, and asking for the built-in one means no downloads at all.
+        shared = given.model or manifest.settings.model or ""
+        if not depth and (shared.lower() == BUILTIN or not isinstance(session.client, Ollama)):
+            depth = shared or None
+    named: dict[Role, str | None] = {"main": main, "depth": depth}
+    return {
+        role: environment.choose_model(folder, manifest, session, role, name, access.download)
+        for role, name in named.items()
+        if role in needed or (name and role in manifest.subjects)
+    }
+
+
+def _sizes(
+    session: Session, models: dict[Role, ModelInfo], settings: Settings
+) -> tuple[dict[Role, int], list[str]]:
+    """The headline sizes that context and memory allow. A size that the user named is not lowered."""
+    sizes, limits = {}, []
+    for role, model in models.items():
+        option, named, default = (
+            ("--depth", settings.depth, plan.DEPTH)
+            if role == "depth"
+            else ("--tokens", settings.tokens, plan.TOKENS)
+        )
+        sizes[role], cause = environment.prompt_limit(session, role, model, named or default)
+        if cause and named:
+            raise LabError(
+                f"{option} {named} does not fit {model.name}: {cause}. Give {sizes[role]} or less."
+            )
+        if cause:
+            limits.append(f"{option} lowered from {default:,} to {sizes[role]:,}: {cause}.")
+    return sizes, limits
+
+
+def _seconds_left(folder: Path, manifest: Manifest, names: list[str]) -> dict[str, float]:
+    trials, _ = store.read_trials(folder)
+    done = {
+        name: sum(trial.duration_s for trial in trials.values() if trial.notebook == name) for name in names
+    }
+    return {
+        name: max(plan.NOTEBOOK_START_S, (manifest.plan[name].seconds or 0) - done[name]) for name in names
+    }
+
+
+def _print_plan(folder: Path, manifest: Manifest, names: list[str]) -> None:
+    facts = [f"{name}: {value}" for name, value in wording.facts(manifest).items()]
+    print("", *facts, *(f"\nNOTE: {notice}" for notice in wording.model_notices(manifest)), sep="\n")
+    left = _seconds_left(folder, manifest, names)
+    print(f"\nPlan: about {duration(sum(left.values()) + plan.REPORT_S)}, saved in {_shown(folder)}")
+    for name in names:
+        step = manifest.plan[name]
+        estimate = "not estimated" if step.seconds is None else duration(left[name])
+        parameters = ", ".join(f"{key}={value}" for key, value in step.parameters.items())
+        print(f"  {name:<20}{estimate:>9}  {parameters}")
+    print(*manifest.cuts, sep="\n", flush=True)
+
+
+def _run_notebooks(folder: Path, manifest: Manifest, session: Session, files: dict[str, Path]) -> list[str]:
+    """Returns a message for each failure. A cut prompt, a dead server or a full disk stops the rest."""
+    left = _seconds_left(folder, manifest, list(files))
+    failures: list[str] = []
+    for name, file in files.items():
+        started, estimate = time.time(), left.pop(name)
+        try:
+            session.keep_only(plan.role_of(name))
+            _run_notebook(folder, manifest, session, file, started + estimate, sum(left.values()))
+        except LabError as error:
+            failures.append(str(error))
+            print(f"{name} failed.", flush=True)
+            if str(error) == DISK_FULL:
+                break
+            _mark(folder, name, session.scrub(str(error)))
+            if isinstance(error, Truncated | ServerGone):
+                break
+        else:
+            _mark(folder, name)
+            print(f"{name} finished in {duration(time.time() - started)}.", flush=True)
+    return failures
+
+
+def _run_notebook(
+    folder: Path, manifest: Manifest, session: Session, file: Path, due: float, later_s: float
+) -> None:
+    with tempfile.NamedTemporaryFile() as activity:
+
+        def line() -> str:
+            request_due, _, doing = Path(activity.name).read_text().partition(" ")
+            here = max(due, float(request_due or 0)) - time.time()
+            left = f"about {duration(here + later_s)} left" if here > 0 else f"over {duration(later_s)} left"
+            return f"[{left}] {file.stem}: {doing or 'starting'}"
+
+        handover = Handover(
+            endpoint=session.client.http.endpoint,
+            location=session.location,
+            names=session.names,
+            owner=os.getpid(),
+            notebook=file.stem,
+            activity_file=activity.name,
+        )
+        os.environ[HANDOVER] = msgspec.json.encode(handover).decode()
+        try:
+            with ticking(line, in_place=sys.stdout.isatty()):
+                notebooks.execute(file, folder, manifest.plan[file.stem].parameters, session.scrub)
+        finally:
+            del os.environ[HANDOVER]
+
+
+def _mark(folder: Path, name: str, error: str = "") -> None:
+    findings = store.read_findings(folder).get(name)
+    if not isinstance(findings, Findings):
+        findings = Findings(title=name, state="failed")
+    findings.state, findings.error = "failed" if error else "finished", error
+    store.write_findings(folder, name, findings)
+
+
+def _finish(folder: Path, copy_to_reports: bool) -> None:
+    from labutils import report, tidy
+    from labutils.results import read_run
+
+    run = read_run(folder)
+    store.write_json(folder / "claims.json", list(run.outcomes.values()))
+    store.write(folder / "tables" / "samples.csv", tidy.csv(run.requests))
+    store.write(folder / "tables" / "trials.csv", tidy.csv(run.trials))
+    pdf, target = report.study_pdf(run), folder / "report.pdf"
+    store.write(target, pdf)
+    if copy_to_reports:
+        store.write(target := paths.workspace() / "reports" / f"{run.name}.pdf", pdf)
+    print()
+    for row in report.headlines(run):
+        print("{id:<14}{verdict:<16}published {published}; here {measured}".format(**row))
+    print(*run.warnings, f"Report: {_shown(target)}", sep="\n")

@@ -1,0 +1,81 @@
+"""From samples to the tables that notebooks, figures and the explorer share."""
+
+import pandas as pd
+
+from labutils.claims import published
+from labutils.cost import CostModel
+from labutils.errors import LabError
+
+CLEAR_HIT = 2  # times faster than cold; the speedup claim's own threshold
+
+
+def only(samples: pd.DataFrame, experiment: str) -> pd.DataFrame:
+    """One experiment's samples, given either just those or a whole run's."""
+    if samples.experiment.nunique() > 1:
+        samples = samples[samples.experiment == experiment]
+    if samples.empty:
+        raise LabError(f"These samples hold no trial of {experiment}.")
+    return samples[~samples.warmup]
+
+
+def ratio(
+    samples: pd.DataFrame, top: str, bottom: str, signal: str = "seconds", by: str | None = None
+) -> pd.Series:
+    """One case ÷ another, paired within each trial (and each value of `by`)."""
+    index = ["trial"] if by is None else [by, "trial"]
+    cases = samples.pivot_table(index=index, columns="case", values=signal, aggfunc="median")
+    if missing := {top, bottom} - set(cases.columns):
+        raise LabError(f"The samples have no {signal} for the case {missing.pop()!r}.")
+    return (cases[top] / cases[bottom]).dropna()
+
+
+def cached(samples: pd.DataFrame) -> tuple[pd.Series, str]:
+    """Cached tokens and their source: the server's counts if it gave every one, else what our prompts allow."""
+    if samples.cached_reported.notna().all():
+        return samples.cached_reported, "reported"
+    return samples.cached_expected, "expected"
+
+
+def cost_model(samples: pd.DataFrame, signal: str = "seconds") -> CostModel:
+    timed = samples[samples[signal] > 0]
+    return CostModel.fit(cached(timed)[0], timed.prompt_tokens, timed[signal])
+
+
+def beside_article(samples: pd.DataFrame) -> pd.DataFrame:
+    """Medians of cases A to E next to article 1's table."""
+    ours = samples.groupby("case")[["prompt_tokens", "seconds", "wait_s"]].median()
+    ours.columns = ["tokens here", "seconds here", "caller's wait here (s)"]
+    theirs = pd.DataFrame.from_dict(
+        published().cases, "index", columns=["tokens published", "seconds published"]
+    )
+    return theirs.join(ours, how="inner").rename_axis("case")
+
+
+def depth_steps(samples: pd.DataFrame) -> pd.DataFrame:
+    """At each step: a normal turn, the cold read that the running sum predicts, and any real head break."""
+    samples = only(samples, "grow_and_break")
+    growth = samples[samples.case != "head break"]
+    turns = growth.assign(predicted_cold_s=growth.groupby("trial").seconds.cumsum())
+    by_step = turns[turns.case == "normal turn"].groupby(["step", "trial"])
+    steps = by_step.agg(
+        tokens=("prompt_tokens", "last"),
+        turn_s=("seconds", "median"),
+        predicted_cold_s=("predicted_cold_s", "last"),
+    )
+    breaks = samples[samples.case == "head break"].set_index(["step", "trial"])
+    steps = steps.assign(break_s=breaks.seconds, break_wait_s=breaks.wait_s).groupby("step").median()
+    return steps.assign(prediction_error=steps.predicted_cold_s / steps.break_s - 1)
+
+
+def conversation_totals(samples: pd.DataFrame) -> pd.DataFrame:
+    """For each trial and case: tokens sent and read, seconds, and the hit rate over all its requests."""
+    counts, source = cached(samples)
+    totals = (
+        samples.assign(cached=counts)
+        .groupby(["trial", "case"], sort=False)
+        .agg(sent=("prompt_tokens", "sum"), cached=("cached", "sum"), seconds=("seconds", "sum"))
+        .reset_index()
+    )
+    return totals.assign(
+        read=totals.sent - totals.cached, hit_rate=totals.cached / totals.sent, source=source
+    )

@@ -1,0 +1,139 @@
+"""Sentences that the console, the notebooks and the report all use."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from labutils.claims import Claim, Outcome, published
+from labutils.machine import GIB
+from labutils.schema import Manifest, Role, TrialRecord
+
+CUT_FOR_TIME = "Cut from the plan to save time. To measure it: labutils study with a larger --minutes."
+NO_HIT = "The cache gave no clear hit in this run, so there was nothing to lose."
+DRIFT_LIMIT = 1.3
+SWAP_LIMIT_BYTES = 256 * 2**20
+SERVER_NAMES = {
+    "ollama": "Ollama",
+    "ollama-v1": "Ollama (through /v1)",
+    "llama-server": "llama-server",
+    "vllm": "vLLM",
+    "sglang": "SGLang",
+    "mlx-lm": "mlx-lm",
+    "lm-studio": "LM Studio",
+    "deepseek": "DeepSeek",
+    "openai": "OpenAI-style server",
+}
+_ROLE_NAMES: dict[Role, str] = {"main": "Model", "depth": "Model for depth"}
+_WHAT_TO_DO = {
+    "other programs were busy": "Close them",
+    "the machine was swapping": "Close other programs or pick a smaller model",
+    "the machine slept": "Keep the lid open",
+    "the machine was on battery": "Plug it in",
+}
+
+
+def server_name(kind: str, version: str = "unknown") -> str:
+    return SERVER_NAMES.get(kind, kind) + ("" if version == "unknown" else f" {version}")
+
+
+def needs_server(claim: Claim) -> str:
+    return f"Only {server_name(claim.servers[0])} can answer this. To measure it: labutils study --host ITS_ADDRESS."
+
+
+def facts(manifest: Manifest) -> dict[str, str]:
+    """The machine, server and models. A remote server's own machine is unknown to us."""
+    box = manifest.machine
+    cloud = any(subject.model.cloud for subject in manifest.subjects.values())
+    whose = "Client machine (not the server's)" if manifest.location == "remote" or cloud else "Machine"
+    place = {"private": "started for this run", "local": "already running", "remote": "on another machine"}
+    rows = {
+        "Date": manifest.created[:10],
+        whose: f"{box.processor}, {box.cores} cores, {box.memory_bytes / GIB:.0f} GiB, {box.system}, on {box.power}",
+        "Server": f"{server_name(manifest.server.kind, manifest.server.version)}, {place[manifest.location]}",
+    }
+    for role, subject in sorted(manifest.subjects.items(), reverse=True):
+        model = subject.model
+        parts = [
+            "built-in (untrained)" if model.builtin else model.name,
+            model.details,
+            model.engine and f"engine: {model.engine}",
+            model.digest and f"digest {model.digest[:12]}",
+        ]
+        rows[_ROLE_NAMES.get(role, role)] = ", ".join(filter(None, parts))
+    if timers := {subject.calibration.has_timer for subject in manifest.subjects.values()}:
+        caller = "streamed time to first token, where the server has no prefill timer"
+        rows["Seconds are"] = "the server's prefill timer" if all(timers) else caller
+    return rows
+
+
+def model_notices(manifest: Manifest) -> list[str]:
+    """What a reader must know about the models before trusting any number."""
+    models = {role: subject.model for role, subject in manifest.subjects.items()}
+    notices = []
+    if builtin := [role for role, model in models.items() if model.builtin]:
+        part = (
+            "This run" if len(builtin) == len(models) else "Depth" if "depth" in builtin else "All but depth"
+        )
+        missing = [model.instead_of for model in models.values() if model.instead_of]
+        because = f", because {' and '.join(missing)} {'are' if missing[1:] else 'is'} not installed" * bool(
+            missing
+        )
+        notices.append(
+            f"{part} uses the built-in model, a tiny untrained one{because}. Its server, cache and timings are "
+            "real, but their sizes are not a real model's. For real models: make study DOWNLOAD=1, "
+            "or labutils study --download."
+        )
+    for name in sorted({model.name for model in models.values() if model.stepped}):
+        notices.append(f"{name} has sliding-window or recurrent layers, so it reuses its cache in steps.")
+    return notices
+
+
+def disturbed_by(trial: TrialRecord, manifest: Manifest) -> list[str]:
+    conditions = trial.conditions
+    found = {"the machine slept": conditions.asleep_s > 0}
+    if manifest.location != "remote" and not manifest.subjects[trial.role].model.cloud:
+        found |= {
+            "other programs were busy": conditions.other_cores > max(0.4, manifest.machine.cores / 8),
+            "the machine was swapping": conditions.swap_growth_bytes > SWAP_LIMIT_BYTES,
+            "the machine was on battery": conditions.on_battery
+            and not manifest.machine.power.startswith("battery"),
+        }
+    return [cause for cause, happened in found.items() if happened]
+
+
+def disturbances(trials: Iterable[TrialRecord], manifest: Manifest) -> list[str]:
+    trials = list(trials)
+    counts = Counter(cause for trial in trials for cause in disturbed_by(trial, manifest))
+    return [
+        f"Disturbed: {cause} during {count} of {len(trials)} trials. {_WHAT_TO_DO[cause]}, and start a new run."
+        for cause, count in counts.items()
+    ]
+
+
+def drift(probes: Iterable[TrialRecord]) -> list[str]:
+    """A warning if the same read got slower or faster in the course of the run."""
+    times: dict[tuple[str, int], list[float]] = {}
+    for probe in probes:
+        reads = [
+            sample.reply.prefill_s or sample.reply.wait_s for sample in probe.samples if not sample.warmup
+        ]
+        times.setdefault((probe.role, probe.parameters["tokens"]), []).append(min(reads))
+    worst = max((max(seconds) / min(seconds) for seconds in times.values()), default=1.0)
+    if worst <= DRIFT_LIMIT:
+        return []
+    return [
+        f"Drift: one fixed read took up to {worst:.1f}× as long at some moments as at others. Let the machine "
+        "cool, close programs that use its processor or GPU, and start a new run."
+    ]
+
+
+def claim_row(outcome: Outcome) -> dict[str, str]:
+    claim, measured = published().claims[outcome.id], outcome.estimate
+    return {
+        "id": outcome.id,
+        "statement": claim.statement,
+        "published": claim.published_text,
+        "measured": measured.text(outcome.unit) if measured else "–",
+        "measure": f"[{claim.measure}]" if measured else "",
+        "verdict": outcome.verdict.replace("_", " "),
+        "notes": " ".join(outcome.notes),
+    }
