@@ -28,9 +28,7 @@ def count_tokens(rig: Rig) -> Calibration:
         return replies[-1].prompt_tokens or 0
 
     if not count(prompts.nonce(), QUESTION):  # also loads the model
-        raise LabError(
-            "The server reports no token counts, so a cut prompt could not be noticed. Upgrade it."
-        )
+        raise LabError("The server reports no token counts, so a cut prompt could not be noticed. Upgrade it.")
     rig.check_context()
     smallest = count(prompts.nonce(), QUESTION)
     one_more_turn = count(prompts.nonce(), QUESTION, ANSWER, QUESTION) - smallest
@@ -93,6 +91,4 @@ def expected_seconds(calibration: Calibration, cached: ArrayLike, total: ArrayLi
     """How long the caller should wait for a request, or for several in all."""
     if calibration.cost is None:
         return 0.0
-    return float(
-        np.sum(calibration.cost.seconds(cached, total) + calibration.hit_s_per_token * np.asarray(cached))
-    )
+    return float(np.sum(calibration.cost.seconds(cached, total) + calibration.hit_s_per_token * np.asarray(cached)))

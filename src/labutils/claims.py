@@ -72,8 +72,8 @@ class Outcome(msgspec.Struct, kw_only=True):
     spread: str = ""
     tokens: int | None = None
     below_scale: bool = False
-    notes: list[str] = []  # noqa: RUF012
-    values: list[float] = []  # noqa: RUF012
+    notes: list[str] = []
+    values: list[float] = []
 
     @property
     def estimate(self) -> Estimate | None:
@@ -84,9 +84,7 @@ class Outcome(msgspec.Struct, kw_only=True):
 
 def not_measured(claim_id: str, why: str) -> Outcome:
     claim = published().claims[claim_id]
-    return Outcome(
-        id=claim_id, verdict="not_measured", published=claim.published, unit=claim.unit, notes=[why]
-    )
+    return Outcome(id=claim_id, verdict="not_measured", published=claim.published, unit=claim.unit, notes=[why])
 
 
 def judge(
@@ -118,9 +116,7 @@ def judge(
         notes.append("The result lies between two rules, or its spread crosses one.")
     elif verdict == "reproduced" and claim.about_size and (builtin or below_scale):
         verdict = "same_effect"
-        notes.append(
-            f"A size cannot be reproduced {'on the built-in model' if builtin else 'at this scale'}."
-        )
+        notes.append(f"A size cannot be reproduced {'on the built-in model' if builtin else 'at this scale'}.")
     elif verdict == "not_reproduced" and below_scale and not claim.refutable_below_scale:
         verdict = "inconclusive"
         notes.append("The effect grows with size, so a smaller run cannot refute it.")

@@ -66,16 +66,12 @@ def _report(options: argparse.Namespace) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="labutils", description="Measure prompt caching on your own machine."
-    )
+    parser = argparse.ArgumentParser(prog="labutils", description="Measure prompt caching on your own machine.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(action: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
-        sub = commands.add_parser(
-            action.__name__.lstrip("_"), help=summary, description=summary, allow_abbrev=False
-        )
+        sub = commands.add_parser(action.__name__.lstrip("_"), help=summary, description=summary, allow_abbrev=False)
         sub.set_defaults(action=action)
         return sub
 

@@ -31,9 +31,7 @@ def _refuse_mixing(folder: Path, differences: dict[str, tuple[object, object]]) 
 
 def manifest_for(folder: Path, session: Session, settings: Settings) -> Manifest:
     """The folder's manifest, provided that nothing has changed since; or a new one, not yet written."""
-    named = {
-        name: session.scrub(given) for name in ("model", "depth_model") if (given := getattr(settings, name))
-    }
+    named = {name: session.scrub(given) for name in ("model", "depth_model") if (given := getattr(settings, name))}
     settings = msgspec.structs.replace(settings, **named)
     saved = store.read_manifest(folder) if (folder / store.MANIFEST).exists() else None
     created = saved.created if saved else now()
@@ -107,9 +105,7 @@ def prompt_limit(session: Session, role: Role, model: ModelInfo, wanted: int) ->
         )
         limit = bisect_left(range(limit), True, key=lambda tokens: needed(tokens) > spare) - 1
     if limit < min(wanted, largest_prompt(MIN_CONTEXT) - 64):
-        raise LabError(
-            f"{model.name} cannot be studied here: {cause}. Close other programs, or pick another model."
-        )
+        raise LabError(f"{model.name} cannot be studied here: {cause}. Close other programs, or pick another model.")
     return limit, cause
 
 

@@ -40,11 +40,7 @@ def _describe(value: Any, home: str, seen: set[int]) -> Iterator[str]:
         named = sorted((names - _bound_in(tree)) & scope.keys())
         used = [value.__defaults__, value.__kwdefaults__, *(scope[name] for name in named)]
         yield from _describe(used, home, seen | {id(value)})
-    elif (
-        inspect.ismodule(value)
-        or inspect.isroutine(value)
-        or (inspect.isclass(value) and value.__module__ != home)
-    ):
+    elif inspect.ismodule(value) or inspect.isroutine(value) or (inspect.isclass(value) and value.__module__ != home):
         yield value.__name__  # library code is covered by the run's labutils version
     else:
         raise LabError(
@@ -55,7 +51,5 @@ def _describe(value: Any, home: str, seen: set[int]) -> Iterator[str]:
 
 def _bound_in(tree: ast.AST) -> set[str]:
     arguments = {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
-    stored = (
-        node for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
-    )
+    stored = (node for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
     return arguments | {node.id for node in stored}

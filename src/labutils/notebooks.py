@@ -20,11 +20,9 @@ from labutils.privacy import scrub_paths
 
 def discover() -> dict[str, Path]:
     """Ours and those in ./notebooks, by name. The user's other notebooks are never run."""
-    found = {}
+    found: dict[str, Path] = {}
     for folder in (paths.bundled("notebooks"), paths.workspace() / "notebooks"):
-        found |= {
-            file.stem: file for file in folder.glob("[0-9][0-9]_*.ipynb") if b"open_run(" in file.read_bytes()
-        }
+        found |= {file.stem: file for file in folder.glob("[0-9][0-9]_*.ipynb") if b"open_run(" in file.read_bytes()}
     return dict(sorted(found.items()))
 
 
@@ -36,9 +34,7 @@ def pick(names: Iterable[str], among: Iterable[str]) -> list[str]:
         wanted = name.lower().replace("-", "_").removesuffix(".ipynb")
         matches = {stem for stem in among if wanted.zfill(2) in (stem.lower(), stem[:2], stem[3:].lower())}
         if not matches:
-            raise LabError(
-                f"There is no notebook {name!r}. Pick from: {', '.join(stem[3:] for stem in among)}."
-            )
+            raise LabError(f"There is no notebook {name!r}. Pick from: {', '.join(stem[3:] for stem in among)}.")
         picked |= matches
     return sorted(picked)
 
@@ -73,13 +69,9 @@ def execute(notebook: Path, folder: Path, parameters: dict[str, Any], scrub: Cal
         except papermill.PapermillExecutionError as error:
             raise _as_lab_error(error.ename, error.evalue) from None
         except DeadKernelError:
-            raise LabError(
-                "The notebook's Python died, perhaps for lack of memory. Run the command again."
-            ) from None
+            raise LabError("The notebook's Python died, perhaps for lack of memory. Run the command again.") from None
         except (nbformat.reader.NotJSONError, nbformat.ValidationError):
-            raise LabError(
-                f"{notebook.name} is not a valid notebook. Open and save it in JupyterLab."
-            ) from None
+            raise LabError(f"{notebook.name} is not a valid notebook. Open and save it in JupyterLab.") from None
         finally:
             if executed.exists() and executed.stat().st_size:
                 store.write(folder / "notebooks" / notebook.name, _shareable(executed, scrub))
@@ -90,9 +82,7 @@ def _as_lab_error(name: str, message: str) -> LabError:
         return LabError(DISK_FULL)
     known = {error.__name__: error for error in (ServerGone, Truncated)}
     ours = name in (*known, "LabError", "Spoiled")
-    return known.get(name, LabError)(
-        message if ours else f"{name}: {message} (see the run's notebooks folder)"
-    )
+    return known.get(name, LabError)(message if ours else f"{name}: {message} (see the run's notebooks folder)")
 
 
 def _shareable(executed: Path, scrub: Callable[[str], str]) -> bytes:

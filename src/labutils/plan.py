@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 from labutils.calibration import expected_seconds
@@ -94,7 +95,7 @@ def _depth(scale: Scale) -> Work:
     n = scale.depth
     sizes = [n * half_step // 32 for half_step in range(33)]
     breaks = [(0, n // 16), (0, n // 4), (0, n)]
-    return Work({"depth": n}, [(1, 1, [*zip(sizes, sizes[1:], strict=False), *breaks])])
+    return Work({"depth": n}, [(1, 1, [*pairwise(sizes), *breaks])])
 
 
 def _prefill_cost(scale: Scale) -> Work:
@@ -131,9 +132,7 @@ def role_of(notebook: str) -> Role:
 def tokens_sent(notebooks: Sequence[str], scale: Scale) -> int:
     """Prompt tokens, cached or not, of the notebooks that we know."""
     groups = [group for name in notebooks if name in WORK for group in WORK[name](scale).groups]
-    return sum(
-        repeats * (sum(total for _, total in requests) + 128 * colds) for repeats, colds, requests in groups
-    )
+    return sum(repeats * (sum(total for _, total in requests) + 128 * colds) for repeats, colds, requests in groups)
 
 
 def _step(name: str, scale: Scale, calibration: Calibration, reloads: bool) -> Step:
@@ -152,9 +151,7 @@ def _step(name: str, scale: Scale, calibration: Calibration, reloads: bool) -> S
 def _smaller(scale: Scale) -> Iterator[Scale]:
     """Sweeps and side experiments go first, then repeats."""
     for sweeps, sides in [(3, 6), (1, 3), (1, 1), (0, 1), (0, 0)]:
-        scale = replace(
-            scale, sweep_repeats=min(sweeps, scale.repeats), side_repeats=min(sides, scale.repeats)
-        )
+        scale = replace(scale, sweep_repeats=min(sweeps, scale.repeats), side_repeats=min(sides, scale.repeats))
         yield scale
     for repeats in range(scale.repeats - 1, 0, -1):
         yield replace(scale, repeats=repeats)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec
 
 import matplotlib as mpl
 import numpy as np
@@ -19,7 +19,13 @@ from labutils.stats import written
 BLUE, ORANGE, GREEN, RED, PURPLE, *_ = sns.color_palette("colorblind").as_hex()
 # Colour never works alone: each series also has its own marker and dashes.
 SERIES = [(BLUE, "o", "-"), (RED, "s", "--"), (GREEN, "^", "-."), (PURPLE, "v", ":"), (ORANGE, "P", "-")]
-PUBLISHED = {"color": "black", "marker": "D", "markerfacecolor": "none", "linestyle": "none", "markersize": 7}
+PUBLISHED: dict[str, Any] = {
+    "color": "black",
+    "marker": "D",
+    "markerfacecolor": "none",
+    "linestyle": "none",
+    "markersize": 7,
+}
 STYLE = sns.axes_style("whitegrid") | {
     "font.family": "DejaVu Sans",
     "font.size": 9,
@@ -112,14 +118,10 @@ def speedup_by_length(samples: pd.DataFrame, ax: Axes) -> None:
     signals = {"server's prefill timer": "prefill_s", "caller's wait": "wait_s"}
     for index, (label, signal) in enumerate(signals.items()):
         if samples[signal].notna().all():
-            ratios = tables.ratio(samples, "A: cold", "B: repeated", signal, by="length").reset_index(
-                name="ratio"
-            )
+            ratios = tables.ratio(samples, "A: cold", "B: repeated", signal, by="length").reset_index(name="ratio")
             _series(ax, index, f"measured, {label}", ratios.length, ratios.ratio, ratios.length)
     claim = published().claims["speedup"]
-    ax.plot(
-        [claim.scale or 0], [claim.published or 0], label="published, server's prefill timer", **PUBLISHED
-    )
+    ax.plot([claim.scale or 0], [claim.published or 0], label="published, server's prefill timer", **PUBLISHED)
     medians = tables.ratio(samples, "A: cold", "B: repeated", by="length").groupby("length").median()
     ends = [f"{written(medians[length], '×')} at {length:,.0f}" for length in medians.index[[0, -1]]]
     ax.set(xscale="log", yscale="log")
@@ -173,13 +175,9 @@ def conversation_cost(samples: pd.DataFrame, ax: Axes) -> None:
     samples = tables.only(samples, "three_conversations")
     totals = tables.conversation_totals(samples)
     running = samples.groupby(["trial", "case"]).seconds.cumsum()
-    for index, (case, medians) in enumerate(
-        running.groupby([samples.case, samples.turn]).median().groupby("case")
-    ):
+    for index, (case, medians) in enumerate(running.groupby([samples.case, samples.turn]).median().groupby("case")):
         color, _, dashes = SERIES[index % len(SERIES)]
-        label = (
-            f"{case}: {totals.hit_rate[totals.case == case].median():.1%} cached ({totals.source.iloc[0]})"
-        )
+        label = f"{case}: {totals.hit_rate[totals.case == case].median():.1%} cached ({totals.source.iloc[0]})"
         ax.plot(medians.index.get_level_values("turn") + 1, medians, dashes, color=color, label=label)
     times = written(tables.ratio(totals, "rewrites", "appends only").median(), "×")
     ax.set(ylim=(0, None))

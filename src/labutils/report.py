@@ -33,9 +33,7 @@ def compile_pdf(template: str, content: dict[str, Any], figures: dict[str, bytes
 
 
 def headlines(run: SavedRun) -> list[dict[str, str]]:
-    return [
-        wording.claim_row(run.outcomes[name]) for name, claim in published().claims.items() if claim.headline
-    ]
+    return [wording.claim_row(run.outcomes[name]) for name, claim in published().claims.items() if claim.headline]
 
 
 def _rule(claim_id: str) -> str:
@@ -43,9 +41,7 @@ def _rule(claim_id: str) -> str:
 
     def bounds(band: Band) -> str:
         limits = {name: value for name, value in msgspec.structs.asdict(band).items() if math.isfinite(value)}
-        return " and ".join(
-            f"{name.replace('_', ' ')} {written(value, claim.unit)}" for name, value in limits.items()
-        )
+        return " and ".join(f"{name.replace('_', ' ')} {written(value, claim.unit)}" for name, value in limits.items())
 
     bands = {
         "reproduced": claim.reproduced,
@@ -76,8 +72,7 @@ def study_pdf(run: SavedRun) -> bytes:
     claims = published().claims
     outcomes = run.outcomes
     rows = {
-        name: wording.claim_row(outcome)
-        | {"article": claims[name].article, "evidence": outcome.evidence or ""}
+        name: wording.claim_row(outcome) | {"article": claims[name].article, "evidence": outcome.evidence or ""}
         for name, outcome in outcomes.items()
     }
     content = {
@@ -85,9 +80,7 @@ def study_pdf(run: SavedRun) -> bytes:
         "notices": wording.model_notices(run.manifest) + run.manifest.cuts,
         "problems": problems,
         "headlines": headlines(run),
-        "advice": [
-            claim.advice for name, claim in claims.items() if claim.advice and outcomes[name].verdict in FOUND
-        ],
+        "advice": [claim.advice for name, claim in claims.items() if claim.advice and outcomes[name].verdict in FOUND],
         "cache_failed": outcomes["speedup"].verdict == "not_reproduced",
         "sections": sections,
         "measured": [row | {"rule": _rule(name)} for name, row in rows.items() if outcomes[name].estimate],

@@ -105,9 +105,7 @@ def read_run(path: str | Path) -> SavedRun:
             continue
         keys = [key for group in left.groups.values() for key in group.keys]
         if lost := sum(key not in trials for key in keys):
-            missing[notebook] = (
-                f"{lost} of its {len(keys)} trials are gone from {store.TRIALS} or damaged. {go_on}"
-            )
+            missing[notebook] = f"{lost} of its {len(keys)} trials are gone from {store.TRIALS} or damaged. {go_on}"
             continue  # a median of the rest would be a different number
         records += [trials[key] for key in keys]
         if left.state in ("finished", "by_hand"):

@@ -68,9 +68,7 @@ class Run:
         self._activity, self._due, self._probed = "", 0.0, False
         self.folder = Path(run_dir).expanduser() if run_dir else self._todays_folder()
         with self._exclusive():
-            known = (self.folder / store.MANIFEST).exists() and role in store.read_manifest(
-                self.folder
-            ).subjects
+            known = (self.folder / store.MANIFEST).exists() and role in store.read_manifest(self.folder).subjects
             if not known or (not self._handover and (host or model or not run_dir)):
                 self.rig  # noqa: B018  calibrates, and refuses another server or model
             self.manifest = store.read_manifest(self.folder)
@@ -86,11 +84,7 @@ class Run:
     @cached_property
     def session(self) -> Session:
         """Opened only when needed, so a finished run replays with no server."""
-        return (
-            join(self._handover)
-            if self._handover
-            else _kernel_lifetime.enter_context(open_session(self._access))
-        )
+        return join(self._handover) if self._handover else _kernel_lifetime.enter_context(open_session(self._access))
 
     @cached_property
     def rig(self) -> Rig:
@@ -108,9 +102,7 @@ class Run:
         if not self._handover:
             environment.add_subject(manifest, session, role, model, self._longest)
             store.write_json(self.folder / store.MANIFEST, manifest)
-        return Rig(
-            session.client, session.names[role], model, context_for(self._longest, model), self._announce
-        )
+        return Rig(session.client, session.names[role], model, context_for(self._longest, model), self._announce)
 
     def _todays_folder(self) -> Path:
         choice = repr((self._access.host, self._named_model, self.session.client.server))
@@ -133,15 +125,11 @@ class Run:
         experiment, source = function.__name__, fingerprint(function)
         parameters = tidy.plain(parameters)
         context = context_for(self._longest, self.model)
-        call = msgspec.json.encode(
-            [self.name, experiment, source, self._role, context, parameters], order="sorted"
-        )
+        call = msgspec.json.encode([self.name, experiment, source, self._role, context, parameters], order="sorted")
         group_id = hashlib.sha256(call).hexdigest()[:16]
         keys = [f"{group_id}-{repeat}" for repeat in range(repeats)]
         groups = self._findings.groups
-        for stale in [
-            key for key, old in groups.items() if old.experiment == experiment and old.source != source
-        ]:
+        for stale in [key for key, old in groups.items() if old.experiment == experiment and old.source != source]:
             del groups[stale]
         group = groups[group_id] = Group(experiment=experiment, source=source)
 
@@ -167,9 +155,7 @@ class Run:
         samples = tidy.samples(trials, self.manifest)
         return samples[~samples.warmup].reset_index(drop=True)
 
-    def _record(
-        self, key: str, function: Callable[..., None], repeat: int, parameters: dict[str, Any]
-    ) -> None:
+    def _record(self, key: str, function: Callable[..., None], repeat: int, parameters: dict[str, Any]) -> None:
         rig = self.rig
 
         def attempt() -> TrialRecord:
@@ -278,9 +264,7 @@ class Run:
         store.write(self.folder / "tables" / f"{self.name}-{_file_name(name)}.csv", tidy.csv(table))
         header, *body = rows = tidy.printed(table)
         self._add(name, Block(kind="table", text=caption, rows=rows))
-        display(
-            HTML(pd.DataFrame(body, columns=header).to_html(index=False) + f"<i>{html.escape(caption)}</i>")
-        )
+        display(HTML(pd.DataFrame(body, columns=header).to_html(index=False) + f"<i>{html.escape(caption)}</i>"))
 
     def _add(self, name: str, block: Block) -> None:
         if (earlier := self._findings.blocks.get(name)) and earlier.kind != block.kind:

@@ -21,7 +21,8 @@ START_TIMEOUT_S = 90
 MAC_APP = Path("/Applications/Ollama.app/Contents/Resources/ollama")
 
 # `cat` returns when the pipe from our process closes, which even SIGKILL brings about.
-_STOP_WITH_PARENT = 'exec 3<&0; (trap "" TERM; cat <&3; kill -TERM 0; sleep 1; kill -KILL 0) >/dev/null 2>&1 & exec "$@" </dev/null'
+_STOP_WITH_PARENT = 'exec 3<&0; (trap "" TERM; cat <&3; kill -TERM 0; sleep 1; kill -KILL 0) >/dev/null 2>&1 & '
+    'exec "$@" </dev/null'
 
 
 def free_port() -> int:

@@ -39,9 +39,7 @@ class Access:
 
     def confirm_cost(self, tokens: int, unknown: Sequence[str] = ()) -> None:
         extra = f", plus whatever {', '.join(unknown)} sends" if unknown else ""
-        print(
-            f"This endpoint may charge for tokens. Up to about {tokens:,} prompt tokens will be sent{extra}."
-        )
+        print(f"This endpoint may charge for tokens. Up to about {tokens:,} prompt tokens will be sent{extra}.")
         if not (self.yes or agreed("Send them?")):
             raise LabError("No prompt was sent. Add --yes to go ahead, or ask for less.")
 
@@ -55,7 +53,7 @@ class Handover(msgspec.Struct):
     owner: int
     notebook: str
     activity_file: str
-    others: list[Endpoint] = []  # noqa: RUF012
+    others: list[Endpoint] = []
 
 
 def agreed(question: str) -> bool:

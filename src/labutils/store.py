@@ -54,9 +54,7 @@ def read_bytes(file: Traversable) -> bytes:
     try:
         return file.read_bytes()
     except (zipfile.BadZipFile, zlib.error, RuntimeError):  # the last: encrypted, or an unknown compression
-        raise LabError(
-            f"{file.name} cannot be read from the zip file, which is damaged or encrypted."
-        ) from None
+        raise LabError(f"{file.name} cannot be read from the zip file, which is damaged or encrypted.") from None
 
 
 def _decode(file: Traversable, shape: type[T]) -> T:
@@ -68,9 +66,7 @@ def _decode(file: Traversable, shape: type[T]) -> T:
 
 def read_manifest(folder: Traversable) -> Manifest:
     if (found := _decode(folder / MANIFEST, _Versioned).format) != FORMAT:
-        raise LabError(
-            f"{folder} is a run of format {found}; this labutils reads format {FORMAT}. Upgrade it."
-        )
+        raise LabError(f"{folder} is a run of format {found}; this labutils reads format {FORMAT}. Upgrade it.")
     return _decode(folder / MANIFEST, Manifest)
 
 

@@ -37,9 +37,7 @@ def run_study(folder: Path | None, settings: Settings, access: Access, only: Seq
                 manifest = environment.manifest_for(folder, session, settings)
                 names = picked or [name for name in manifest.plan if name in available] or list(available)
                 _prepare(folder, manifest, session, settings, access, names)
-                failures = _run_notebooks(
-                    folder, manifest, session, {name: available[name] for name in names}
-                )
+                failures = _run_notebooks(folder, manifest, session, {name: available[name] for name in names})
             for message in dict.fromkeys(failures):
                 print(f"Error: {message}", file=sys.stderr)
             if DISK_FULL not in failures:
@@ -79,22 +77,16 @@ def _prepare(
     wanted = plan.Scale(sizes.get("main", plan.TOKENS), sizes.get("depth", plan.DEPTH), repeats)
     if any(map(session.is_paid, models.values())):
         planned = sum(manifest.plan[name].tokens or 0 for name in names if name not in unplanned)
-        new = plan.tokens_sent(unplanned, wanted) + CALIBRATION_TOKENS * len(
-            models.keys() - manifest.subjects
-        )
+        new = plan.tokens_sent(unplanned, wanted) + CALIBRATION_TOKENS * len(models.keys() - manifest.subjects)
         access.confirm_cost(planned + new, unknown=[name for name in names if name not in plan.WORK])
     if unplanned:
         budget_s = 60 * (settings.minutes or plan.MINUTES)
         for role, model in models.items():
             print(f"Calibrating {model.name} ...", flush=True)
-            environment.add_subject(
-                manifest, session, role, model, sizes[role], min(ENOUGH_S, budget_s / 150)
-            )
+            environment.add_subject(manifest, session, role, model, sizes[role], min(ENOUGH_S, budget_s / 150))
         calibrations = {role: subject.calibration for role, subject in manifest.subjects.items()}
         reloads = any(model.stores_prompts and not model.builtin for model in models.values())
-        steps, cuts = plan.make_plan(
-            unplanned, wanted, calibrations, budget_s - (time.monotonic() - started), reloads
-        )
+        steps, cuts = plan.make_plan(unplanned, wanted, calibrations, budget_s - (time.monotonic() - started), reloads)
         manifest.plan |= steps
         manifest.cuts += limits + cuts
         store.write_json(folder / store.MANIFEST, manifest)
@@ -121,22 +113,16 @@ def _models(
     }
 
 
-def _sizes(
-    session: Session, models: dict[Role, ModelInfo], settings: Settings
-) -> tuple[dict[Role, int], list[str]]:
+def _sizes(session: Session, models: dict[Role, ModelInfo], settings: Settings) -> tuple[dict[Role, int], list[str]]:
     """The headline sizes that context and memory allow. A size that the user named is not lowered."""
     sizes, limits = {}, []
     for role, model in models.items():
         option, named, default = (
-            ("--depth", settings.depth, plan.DEPTH)
-            if role == "depth"
-            else ("--tokens", settings.tokens, plan.TOKENS)
+            ("--depth", settings.depth, plan.DEPTH) if role == "depth" else ("--tokens", settings.tokens, plan.TOKENS)
         )
         sizes[role], cause = environment.prompt_limit(session, role, model, named or default)
         if cause and named:
-            raise LabError(
-                f"{option} {named} does not fit {model.name}: {cause}. Give {sizes[role]} or less."
-            )
+            raise LabError(f"{option} {named} does not fit {model.name}: {cause}. Give {sizes[role]} or less.")
         if cause:
             limits.append(f"{option} lowered from {default:,} to {sizes[role]:,}: {cause}.")
     return sizes, limits
@@ -144,12 +130,8 @@ def _sizes(
 
 def _seconds_left(folder: Path, manifest: Manifest, names: list[str]) -> dict[str, float]:
     trials, _ = store.read_trials(folder)
-    done = {
-        name: sum(trial.duration_s for trial in trials.values() if trial.notebook == name) for name in names
-    }
-    return {
-        name: max(plan.NOTEBOOK_START_S, (manifest.plan[name].seconds or 0) - done[name]) for name in names
-    }
+    done = {name: sum(trial.duration_s for trial in trials.values() if trial.notebook == name) for name in names}
+    return {name: max(plan.NOTEBOOK_START_S, (manifest.plan[name].seconds or 0) - done[name]) for name in names}
 
 
 def _print_plan(folder: Path, manifest: Manifest, names: list[str]) -> None:
@@ -188,9 +170,7 @@ def _run_notebooks(folder: Path, manifest: Manifest, session: Session, files: di
     return failures
 
 
-def _run_notebook(
-    folder: Path, manifest: Manifest, session: Session, file: Path, due: float, later_s: float
-) -> None:
+def _run_notebook(folder: Path, manifest: Manifest, session: Session, file: Path, due: float, later_s: float) -> None:
     with tempfile.NamedTemporaryFile() as activity:
 
         def line() -> str:

@@ -18,9 +18,7 @@ def only(samples: pd.DataFrame, experiment: str) -> pd.DataFrame:
     return samples[~samples.warmup]
 
 
-def ratio(
-    samples: pd.DataFrame, top: str, bottom: str, signal: str = "seconds", by: str | None = None
-) -> pd.Series:
+def ratio(samples: pd.DataFrame, top: str, bottom: str, signal: str = "seconds", by: str | None = None) -> pd.Series:
     """One case ÷ another, paired within each trial (and each value of `by`)."""
     index = ["trial"] if by is None else [by, "trial"]
     cases = samples.pivot_table(index=index, columns="case", values=signal, aggfunc="median")
@@ -45,9 +43,7 @@ def beside_article(samples: pd.DataFrame) -> pd.DataFrame:
     """Medians of cases A to E next to article 1's table."""
     ours = samples.groupby("case")[["prompt_tokens", "seconds", "wait_s"]].median()
     ours.columns = ["tokens here", "seconds here", "caller's wait here (s)"]
-    theirs = pd.DataFrame.from_dict(
-        published().cases, "index", columns=["tokens published", "seconds published"]
-    )
+    theirs = pd.DataFrame.from_dict(published().cases, "index", columns=["tokens published", "seconds published"])
     return theirs.join(ours, how="inner").rename_axis("case")
 
 
@@ -76,6 +72,4 @@ def conversation_totals(samples: pd.DataFrame) -> pd.DataFrame:
         .agg(sent=("prompt_tokens", "sum"), cached=("cached", "sum"), seconds=("seconds", "sum"))
         .reset_index()
     )
-    return totals.assign(
-        read=totals.sent - totals.cached, hit_rate=totals.cached / totals.sent, source=source
-    )
+    return totals.assign(read=totals.sent - totals.cached, hit_rate=totals.cached / totals.sent, source=source)

@@ -60,9 +60,7 @@ def samples(trials: Iterable[TrialRecord], manifest: Manifest) -> pd.DataFrame:
         subject = manifest.subjects[trial.role]
         timed = subject.calibration.has_timer
         disturbed = bool(disturbed_by(trial, manifest))
-        parameters = {
-            name: value for name, value in trial.parameters.items() if not isinstance(value, list | dict)
-        }
+        parameters = {name: value for name, value in trial.parameters.items() if not isinstance(value, list | dict)}
         for index, sample in enumerate(trial.samples):
             reply = sample.reply
             extras.append(parameters | sample.tags)
@@ -76,10 +74,7 @@ def samples(trials: Iterable[TrialRecord], manifest: Manifest) -> pd.DataFrame:
                 )
             )
     columns = zip(*rows, strict=True) if rows else [()] * len(COLUMNS)
-    fixed = {
-        name: pd.Series(values, dtype=kind)
-        for (name, kind), values in zip(COLUMNS.items(), columns, strict=True)
-    }
+    fixed = {name: pd.Series(values, dtype=kind) for (name, kind), values in zip(COLUMNS.items(), columns, strict=True)}
     return pd.concat([pd.DataFrame(fixed), pd.DataFrame(extras)], axis="columns")
 
 
@@ -87,11 +82,7 @@ def csv(table: pd.DataFrame) -> bytes:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def inert(value: Any) -> Any:
-        return (
-            f"'{value}"
-            if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-            else value
-        )
+        return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
 
     table = table.drop(columns="fields", errors="ignore").rename(columns=inert)
     return table.astype(object).map(inert).to_csv(index=False).encode()

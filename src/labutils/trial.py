@@ -57,7 +57,7 @@ class Rig:
     name: str
     model: ModelInfo
     context: int
-    announce: Callable[[str, int, int], None] = lambda case, cached, total: None  # noqa: E731
+    announce: Callable[[str, int, int], None] = lambda case, cached, total: None
     stored_tokens: int = 0  # an upper bound on what the server holds of our prompts
 
     def chat(self, texts: Sequence[str], max_tokens: int = 1, on_token: OnToken = None) -> Reply:
@@ -123,23 +123,15 @@ class Trial:
         self.rig.unload()
         self._warm, self._previous = True, ()
 
-    def ask(
-        self, case: str, *texts: str, max_tokens: int = 1, on_token: OnToken = None, **tags: Tag
-    ) -> Sample:
+    def ask(self, case: str, *texts: str, max_tokens: int = 1, on_token: OnToken = None, **tags: Tag) -> Sample:
         """Send a conversation: the system prompt, then user and assistant in turn. Tags become columns."""
         if len(texts) < 2 or len(texts) % 2:
-            raise LabError(
-                "ask() takes a system prompt, then user and assistant in turn, ending with the user."
-            )
+            raise LabError("ask() takes a system prompt, then user and assistant in turn, ending with the user.")
         fresh = [nonce for nonce in self._nonces if nonce in texts[0][:200]]
         if fresh:
             self._nonces.remove(fresh[0])
             stored_bytes = self.rig.stored_tokens * machine.kv_bytes_per_token(self.rig.model)
-            if (
-                self.frees_memory
-                and self.rig.model.stores_prompts
-                and stored_bytes > STORED_BYTES_BEFORE_UNLOAD
-            ):
+            if self.frees_memory and self.rig.model.stores_prompts and stored_bytes > STORED_BYTES_BEFORE_UNLOAD:
                 self.unload()
                 self._warm = False
         if not self._warm:
@@ -177,9 +169,7 @@ class Trial:
         null_means_miss = self._calibration.reports_cached and count_is_null(reply)
         cached = 0 if null_means_miss else reply.cached_tokens
         if cold and cached and cached > self._sizer.smallest:
-            raise Spoiled(
-                f"The server says that it reused {cached:,} tokens of a prompt that it had never seen."
-            )
+            raise Spoiled(f"The server says that it reused {cached:,} tokens of a prompt that it had never seen.")
 
         self.rig.stored_tokens += tokens - shared
         self._previous = texts

@@ -70,13 +70,9 @@ def model_notices(manifest: Manifest) -> list[str]:
     models = {role: subject.model for role, subject in manifest.subjects.items()}
     notices = []
     if builtin := [role for role, model in models.items() if model.builtin]:
-        part = (
-            "This run" if len(builtin) == len(models) else "Depth" if "depth" in builtin else "All but depth"
-        )
+        part = "This run" if len(builtin) == len(models) else "Depth" if "depth" in builtin else "All but depth"
         missing = [model.instead_of for model in models.values() if model.instead_of]
-        because = f", because {' and '.join(missing)} {'are' if missing[1:] else 'is'} not installed" * bool(
-            missing
-        )
+        because = f", because {' and '.join(missing)} {'are' if missing[1:] else 'is'} not installed" * bool(missing)
         notices.append(
             f"{part} uses the built-in model, a tiny untrained one{because}. Its server, cache and timings are "
             "real, but their sizes are not a real model's. For real models: make study DOWNLOAD=1, "
@@ -94,8 +90,7 @@ def disturbed_by(trial: TrialRecord, manifest: Manifest) -> list[str]:
         found |= {
             "other programs were busy": conditions.other_cores > max(0.4, manifest.machine.cores / 8),
             "the machine was swapping": conditions.swap_growth_bytes > SWAP_LIMIT_BYTES,
-            "the machine was on battery": conditions.on_battery
-            and not manifest.machine.power.startswith("battery"),
+            "the machine was on battery": conditions.on_battery and not manifest.machine.power.startswith("battery"),
         }
     return [cause for cause, happened in found.items() if happened]
 
@@ -113,9 +108,7 @@ def drift(probes: Iterable[TrialRecord]) -> list[str]:
     """A warning if the same read got slower or faster in the course of the run."""
     times: dict[tuple[str, int], list[float]] = {}
     for probe in probes:
-        reads = [
-            sample.reply.prefill_s or sample.reply.wait_s for sample in probe.samples if not sample.warmup
-        ]
+        reads = [sample.reply.prefill_s or sample.reply.wait_s for sample in probe.samples if not sample.warmup]
         times.setdefault((probe.role, probe.parameters["tokens"]), []).append(min(reads))
     worst = max((max(seconds) / min(seconds) for seconds in times.values()), default=1.0)
     if worst <= DRIFT_LIMIT:

@@ -68,9 +68,7 @@ class Http:
             ) as response:
                 yield response
         except requests.exceptions.SSLError:
-            raise LabError(
-                f"No trusted HTTPS connection to {self.endpoint.url}. Check the address."
-            ) from None
+            raise LabError(f"No trusted HTTPS connection to {self.endpoint.url}. Check the address.") from None
         except (requests.RequestException, urllib3.exceptions.HTTPError):
             raise ServerGone(
                 f"The server at {self.endpoint.url} stopped answering. Start it and run the command again; "
@@ -159,9 +157,7 @@ def timed_chat(http: Http, url: str, body: Json, on_token: OnToken) -> Reply:
             on_token()
         fields |= numeric_fields(record)
     if not finished or wait_s is None:
-        raise Spoiled(
-            "The server ended a reply without marking it done. See its log, then run the command again."
-        )
+        raise Spoiled("The server ended a reply without marking it done. See its log, then run the command again.")
     return read_reply(fields, wait_s, time.perf_counter() - started)
 
 

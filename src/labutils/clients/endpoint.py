@@ -26,9 +26,7 @@ def parse_host(text: str) -> str:
     else:
         raise LabError(f"A server's address starts with http:// or https://, not {scheme}://.")
     if re.search(r"[@?#\s]", rest):
-        raise LabError(
-            "A server's address cannot hold spaces, a query or a password. Name a key with --api-key-env."
-        )
+        raise LabError("A server's address cannot hold spaces, a query or a password. Name a key with --api-key-env.")
     host, _, path = rest.partition("/")
     if split := re.fullmatch(r"(\[.*\]|[^:]*):([^:\]]*)", host):
         host = split[1]
@@ -68,9 +66,7 @@ class Endpoint:
         if api_key_env:
             # Not quoted back: the usual slip is to give the key itself.
             if not (key := os.environ.get(api_key_env, "").strip()):
-                raise LabError(
-                    "--api-key-env takes the name of an environment variable, and that one is empty."
-                )
+                raise LabError("--api-key-env takes the name of an environment variable, and that one is empty.")
             lines.append(f"Authorization: Bearer {key}")
         parsed = {}
         for line in lines:

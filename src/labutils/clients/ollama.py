@@ -43,9 +43,7 @@ class Ollama(Client):
         """/api/ps shows a model under the name that loaded it, which may be a copy's."""
         digest = self._entry("tags", model).get("digest")
         loaded = self._models("ps").values()
-        return next(
-            (entry for entry in loaded if entry["digest"] == digest or _tag(model) in entry["name"]), {}
-        )
+        return next((entry for entry in loaded if entry["digest"] == digest or _tag(model) in entry["name"]), {})
 
     def loaded_bytes(self, model: str) -> int:
         return self._loaded(model).get("size", 0)
@@ -87,7 +85,7 @@ class Ollama(Client):
         on_token: OnToken = None,
     ) -> Reply:
         options = {"num_predict": max_tokens, "temperature": 0}
-        body = {"model": model, "messages": messages, "options": options}
+        body: Json = {"model": model, "messages": messages, "options": options}
         if context:
             options |= {"num_ctx": context, "num_batch": NUM_BATCH}
             body["truncate"] = False
@@ -153,9 +151,7 @@ class OllamaV1(Ollama):
         max_tokens: int = 1,
         on_token: OnToken = None,
     ) -> Reply:
-        return openai_chat(
-            self.http, f"{self.url}/v1", self._sized(model, context), messages, max_tokens, on_token
-        )
+        return openai_chat(self.http, f"{self.url}/v1", self._sized(model, context), messages, max_tokens, on_token)
 
 
 def _tag(model: str) -> str:

@@ -8,9 +8,7 @@ from labutils.clients.usage import Reply
 MLX_LOADED_MODEL = "default_model"
 
 
-def openai_chat(
-    http: Http, url: str, model: str, messages: list[Json], max_tokens: int, on_token: OnToken
-) -> Reply:
+def openai_chat(http: Http, url: str, model: str, messages: list[Json], max_tokens: int, on_token: OnToken) -> Reply:
     body = {
         "model": model,
         "messages": messages,
@@ -46,9 +44,7 @@ class OpenAI(Client):
         info = ModelInfo(
             name=name,
             engine=self.server.kind,
-            context=listed.get("max_model_len")
-            or listed.get("loaded_context_length")
-            or listed.get("context_length"),
+            context=listed.get("max_model_len") or listed.get("loaded_context_length") or listed.get("context_length"),
         )
         if self.server.kind == "llama-server":
             props = self.http.find(f"{self.url.removesuffix('/v1')}/props") or {}

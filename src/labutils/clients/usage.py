@@ -31,7 +31,7 @@ class Reply(msgspec.Struct, kw_only=True, omit_defaults=True):
     load_s: float | None = None
     wait_s: float  # the caller's clock, to the first token
     total_s: float  # the caller's clock, to the end
-    fields: Fields = {}  # noqa: RUF012  every number in the reply, under the server's own names
+    fields: Fields = {}
 
 
 def numeric_fields(record: dict[str, Any], prefix: str = "") -> Fields:
@@ -40,9 +40,7 @@ def numeric_fields(record: dict[str, Any], prefix: str = "") -> Fields:
     for name, value in record.items():
         if isinstance(value, dict):
             fields |= numeric_fields(value, f"{prefix}{name}.")
-        elif name != "created" and (
-            type(value) in (int, float) or (value is None and (prefix or "count" in name))
-        ):
+        elif name != "created" and (type(value) in (int, float) or (value is None and (prefix or "count" in name))):
             fields[prefix + name] = value
     return fields
 
