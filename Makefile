@@ -7,8 +7,11 @@ CONDA_TOOL := $(firstword $(foreach tool,micromamba mamba conda,$(if $(shell com
 # Caches and settings stay in the checkout.
 export PIP_NO_CACHE_DIR := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
+export PIP_ROOT_USER_ACTION := ignore
 export PYTHONNOUSERSITE := 1
 export CONDA_PKGS_DIRS := $(CURDIR)/.labutils/conda/pkgs
+export CONDA_ALWAYS_YES := true
+export MAMBA_ALWAYS_YES := true
 export CONDA_REGISTER_ENVS := false
 export MAMBA_REGISTER_ENVS := false
 export MAMBA_ROOT_PREFIX := $(CURDIR)/.labutils/conda
@@ -64,9 +67,7 @@ clean: ## Remove the environment and our Ollama with its models; runs and report
 ifeq ($(CONDA_TOOL),)
 	@python3 scripts/bootstrap.py
 else
-	@# pip runs apart, below: from within conda it fails in a path with spaces.
-	@$(CONDA_TOOL) create --quiet --yes --prefix "$$PWD/.venv" --override-channels --channel conda-forge \
-		$$(sed -n 's/^  - \(python=.*\)/\1/p' environment.yml) pip
+	@$(CONDA_TOOL) env create --quiet --prefix "$$PWD/.venv" --file environment.yml
 endif
 	@touch $@
 

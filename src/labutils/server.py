@@ -21,8 +21,9 @@ START_TIMEOUT_S = 90
 MAC_APP = Path("/Applications/Ollama.app/Contents/Resources/ollama")
 
 # `cat` returns when the pipe from our process closes, which even SIGKILL brings about.
-_STOP_WITH_PARENT = 'exec 3<&0; (trap "" TERM; cat <&3; kill -TERM 0; sleep 1; kill -KILL 0) >/dev/null 2>&1 & '
-    'exec "$@" </dev/null'
+_STOP_WITH_PARENT = (
+    'exec 3<&0; (trap "" TERM; cat <&3; kill -TERM 0; sleep 1; kill -KILL 0) >/dev/null 2>&1 & exec "$@" </dev/null'
+)
 
 
 def free_port() -> int:
@@ -69,9 +70,7 @@ def install(package: str, program: str) -> Path:
         if not installed.exists():
             print(f"Installing {package} from conda-forge into {prefix} ...", flush=True)
             # In its own process: a notebook already runs an event loop.
-            done = subprocess.run(
-                [sys.executable, "-m", __name__, package, prefix], stderr=subprocess.PIPE, text=True
-            )
+            done = subprocess.run([sys.executable, "-m", __name__, package, prefix], stderr=subprocess.PIPE, text=True)
             if done.returncode:
                 cause = "".join(done.stderr.strip().splitlines()[-1:])
                 raise LabError(

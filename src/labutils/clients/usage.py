@@ -31,7 +31,7 @@ class Reply(msgspec.Struct, kw_only=True, omit_defaults=True):
     load_s: float | None = None
     wait_s: float  # the caller's clock, to the first token
     total_s: float  # the caller's clock, to the end
-    fields: Fields = {}
+    fields: Fields = {}  # every number in the reply, under the server's own names
 
 
 def numeric_fields(record: dict[str, Any], prefix: str = "") -> Fields:
