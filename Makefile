@@ -23,7 +23,7 @@ export JUPYTER_CONFIG_DIR := $(CURDIR)/.labutils/jupyter
 
 # Options count only from make's command line: shells and conda set HOST for reasons of their own.
 # They reach the command through the environment, so that any value stays one word.
-OPTIONS := HOST MODEL DEPTH_MODEL MINUTES TOKENS DEPTH REPEATS ONLY RUN DOWNLOAD YES API_KEY_ENV HEADER OUT
+OPTIONS := HOST MODEL DEPTH_MODEL MINUTES TOKENS DEPTH REPEATS ONLY RUN DOWNLOAD YES API_KEY_ENV HEADER ALSO JSON OUT
 GIVEN := $(foreach name,$(.VARIABLES),$(if $(findstring command,$(origin $(name))),$(name)))
 ifneq ($(filter-out $(OPTIONS) CONDA_TOOL,$(GIVEN)),)
 $(error Unknown option $(filter-out $(OPTIONS) CONDA_TOOL,$(GIVEN)). The options are: $(OPTIONS))
@@ -34,7 +34,7 @@ switch = $(if $(filter 1 y Y yes YES true,$(call given,$(1))),$(2))
 SERVER = $(call option,HOST,--host=) $(call option,MODEL,--model=) $(call switch,DOWNLOAD,--download) \
 	$(call option,API_KEY_ENV,--api-key-env=) $(call option,HEADER,--header=) $(call switch,YES,--yes)
 
-.PHONY: help study report setup test lint clean
+.PHONY: help study check report explore reference setup test lint clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
@@ -43,14 +43,23 @@ help: ## List the targets
 study: setup ## Run the notebooks against a real server and write the PDF
 	@$(LAB) study $(SERVER) $(call option,DEPTH_MODEL,--depth-model=) $(call option,MINUTES,--minutes=) \
 		$(call option,TOKENS,--tokens=) $(call option,DEPTH,--depth=) $(call option,REPEATS,--repeats=) \
-		$(call option,ONLY,--only=) $(call option,RUN,--run=)
+		$(call option,ONLY,--only=) $(call option,RUN,--run=) $(if $(call given,ALSO),--also $$ALSO)
+
+check: setup ## Is the prompt cache working on my server and model?
+	@$(LAB) check $(SERVER) $(call switch,JSON,--json)
 
 report: setup ## Rebuild the PDF of the newest run, or of RUN, with no server
 	@$(LAB) report $(call option,RUN,) $(call option,OUT,--out=)
 
+explore: setup ## Open the explorer in JupyterLab, with no server
+	@$(LAB) explore $(call option,RUN,)
+
+reference: .venv/.ready-dev ## Measure data/reference again and rebuild its PDF (downloads SmolLM2-135M, 270 MB)
+	PYTHONPATH=tests $(PYTHON) benchmarks/reference.py
+
 setup: .venv/.ready ## Build the environment in .venv (the other targets do this themselves)
 
-test: .venv/.ready-dev ## Run the tests, against real servers
+test: .venv/.ready-dev ## Run the tests, against real servers (downloads llama-server, and SmolLM2-135M of 270 MB)
 	$(PYTHON) -m pytest
 
 lint: .venv/.ready-dev ## Run ruff on all code and mypy on the source

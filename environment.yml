@@ -3,7 +3,6 @@
 name: prompt-cache-lab
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - python=3.12
   - pip

@@ -6,6 +6,7 @@
   set text(font: ("Libertinus Serif", "New Computer Modern", "DejaVu Sans Mono"), size: 10.5pt)
   set par(justify: true)
   set table(stroke: (x, y) => (bottom: if y == 0 { 0.6pt } else { 0.3pt + luma(200) }), inset: (x: 4pt, y: 4pt))
+  show regex("n = \\d+|\\d[\\d.,]* s\\b|--[a-z-]+"): box // never split across lines
   show table: set par(justify: false)
   show table: set text(size: 9pt, hyphenate: false)
   show table.cell.where(y: 0): strong

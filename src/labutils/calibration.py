@@ -16,11 +16,11 @@ from labutils.words import WORDS
 
 LONGEST_READ = 32_768
 ENOUGH_S = 4.0  # no longer read follows one that took this long
-PROBE_S = 0.25
+PROBE_S = 0.2
 
 
-def count_tokens(rig: Rig) -> Calibration:
-    """How text turns into tokens, and which signals the replies carry."""
+def count_tokens(rig: Rig, article: bool = True) -> Calibration:
+    """How text turns into tokens, and which signals the replies carry. `article`: its sentence will be used."""
     replies: list[Reply] = []
 
     def count(*texts: str) -> int:
@@ -32,16 +32,18 @@ def count_tokens(rig: Rig) -> Calibration:
     rig.check_context()
     smallest = count(prompts.nonce(), QUESTION)
     one_more_turn = count(prompts.nonce(), QUESTION, ANSWER, QUESTION) - smallest
-    few, many = (count(f"{prompts.nonce()} {ARTICLE_SENTENCE * times}", QUESTION) for times in (2, 14))
+    per_character = 0.0
+    if article:
+        few, many = (count(f"{prompts.nonce()} {ARTICLE_SENTENCE * times}", QUESTION) for times in (2, 14))
+        per_character = (many - few) / (12 * len(ARTICLE_SENTENCE))
+        if per_character < 0.1:
+            raise truncated(f"{14 * len(ARTICLE_SENTENCE)} Japanese characters", many)
     every_word = f"{prompts.nonce()} {prompts.filler(len(WORDS), random.Random(0))}"
     cold, repeated = count(every_word, QUESTION), count(every_word, QUESTION)
 
     per_word = (cold - smallest) / len(WORDS)
-    per_character = (many - few) / (12 * len(ARTICLE_SENTENCE))
     if per_word < 0.9:
         raise truncated(f"{len(WORDS)} words", cold)
-    if per_character < 0.1:
-        raise truncated(f"{14 * len(ARTICLE_SENTENCE)} Japanese characters", many)
     sizer = prompts.Sizer(
         smallest=smallest,
         per_message=(one_more_turn - per_word * len(f"{ANSWER} {QUESTION}".split())) / 2,
@@ -74,13 +76,12 @@ def calibrate(rig: Rig, enough_s: float = ENOUGH_S) -> Calibration:
     hit = trial.ask("calibration", system, QUESTION).reply
 
     ladder = [sample.reply for sample in trial.samples[:-1] if not sample.warmup]
-    reads = [*calibration.replies[1:-1], *ladder]
-    # The longest read counts most: it is the one that the plan extrapolates from.
-    reads += [cold.reply] * len(reads)
-    cost = CostModel.fit(0, [read.prompt_tokens or 0 for read in reads], [read.total_s for read in reads])
+    reads = [(0, read.prompt_tokens or 0, read.total_s) for read in [*calibration.replies[1:-1], *ladder]]
+    # The longest read and its hit count most: the plan extrapolates from them.
+    reads += [reads[-1], (cold.prompt_tokens, cold.prompt_tokens, hit.total_s)] * len(reads)
+    cost = CostModel.fit(*zip(*reads, strict=True))
     sizes = np.arange(128, tokens + 1, 64)
     calibration.cost = cost
-    calibration.hit_s_per_token = max(0.0, hit.total_s - cost.a) / tokens
     calibration.probe_tokens = int(sizes[np.abs(cost.seconds(0, sizes) - cost.a - PROBE_S).argmin()])
     calibration.reports_cached |= hit.cached_tokens is not None
     calibration.replies += [sample.reply for sample in trial.samples]
@@ -91,4 +92,4 @@ def expected_seconds(calibration: Calibration, cached: ArrayLike, total: ArrayLi
     """How long the caller should wait for a request, or for several in all."""
     if calibration.cost is None:
         return 0.0
-    return float(np.sum(calibration.cost.seconds(cached, total) + calibration.hit_s_per_token * np.asarray(cached)))
+    return float(np.sum(calibration.cost.seconds(cached, total)))

@@ -43,7 +43,9 @@ def _add_server_options(parser: argparse.ArgumentParser) -> None:
 def _access(options: argparse.Namespace) -> "Access":
     from labutils.session import Access
 
-    return Access(options.host, options.api_key_env, options.header, options.download, options.yes)
+    return Access(
+        options.host, options.api_key_env, options.header, options.download, options.yes, getattr(options, "also", ())
+    )
 
 
 def _study(options: argparse.Namespace) -> int:
@@ -54,15 +56,35 @@ def _study(options: argparse.Namespace) -> int:
     return 0 if run_study(options.run, settings, _access(options), options.only.split(",")) else 1
 
 
+def _check(options: argparse.Namespace) -> int:
+    from labutils.check import run_check
+
+    return 0 if run_check(_access(options), options.model, options.json) else 1
+
+
 def _report(options: argparse.Namespace) -> int:
-    from labutils import report, store
+    from labutils import store
     from labutils.results import load_run
 
-    run = load_run(options.runs[0] if options.runs else None)
-    target = options.out or paths.workspace() / "reports" / f"{run.name}.pdf"
-    store.write(target, report.study_pdf(run))
+    first, *others = runs = [load_run(path) for path in options.runs or [None]]
+    if others:
+        from labutils.compare import comparison_pdf
+
+        pdf = comparison_pdf(runs)
+    else:
+        from labutils.report import study_pdf
+
+        pdf = study_pdf(first)
+    name = "-vs-".join(run.name for run in runs)[:150]
+    store.write(target := options.out or paths.workspace() / "reports" / f"{name}.pdf", pdf)
     print(f"Report: {target}")
     return 0
+
+
+def _explore(options: argparse.Namespace) -> int:
+    from labutils.launch import launch
+
+    launch(options.runs, options.port, browser=not options.no_browser)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -86,12 +108,24 @@ def _parser() -> argparse.ArgumentParser:
         help="the run folder, new or to continue (default: under data/runs)",
     )
     add("--only", default="", metavar="NAMES", help="notebooks to run, such as speedup,depth")
+    add(
+        "--also",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="URL[,model=NAME][,key-env=NAME][,flag=on|off]",
+        help="further servers for the visibility notebook",
+    )
     add("--minutes", type=_at_least(0.1, float), help="time to fit the study into (default: 45)")
     add("--tokens", type=_at_least(256, int), help="length of the repeated prompt (default: 13220)")
     add("--depth", type=_at_least(1900, int), help="length of the deep conversation (default: 130000)")
     add("--repeats", type=_at_least(1, int), help="trials of each headline but depth (default: 6)")
 
-    add = command(_report, "build the PDF of a saved run; needs no server").add_argument
+    check = command(_check, "is the prompt cache working on this server and model? Exits with 0 only if so")
+    _add_server_options(check)
+    check.add_argument("--json", action="store_true", help="print the result as JSON")
+
+    add = command(_report, "build the PDF of a saved run, or one that compares several; needs no server").add_argument
     add(
         "runs",
         nargs="*",
@@ -100,6 +134,11 @@ def _parser() -> argparse.ArgumentParser:
         help="a run folder or a zip of one (default: the newest)",
     )
     add("--out", type=_path, metavar="FILE", help="where to write it (default: under reports)")
+
+    add = command(_explore, "open the explorer in JupyterLab; needs no server").add_argument
+    add("runs", nargs="*", type=_path, metavar="RUN", help="runs to offer besides those under data/runs")
+    add("--port", type=int, default=8888, help="JupyterLab's port, or the next free one (default: 8888)")
+    add("--no-browser", action="store_true", help="only print the address")
     return parser
 
 

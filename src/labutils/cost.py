@@ -1,31 +1,53 @@
-"""The cost model: reading from `cached` tokens up to `total` takes a + b(n − k) + c(n² − k²) seconds."""
+"""The cost model: a prompt of n tokens, k of them cached, takes a + b(n − k) + c(n² − k²) + dn seconds."""
 
 from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.optimize import nnls
+
+POOR_FIT = 0.25
+MIN_ERROR = 0.04  # a fit cannot see how the machine will drift after it
 
 
 def _terms(cached: ArrayLike, total: ArrayLike) -> np.ndarray:
     k, n = np.broadcast_arrays(np.asarray(cached, float), np.asarray(total, float))
-    return np.stack([np.ones_like(n), n - k, n**2 - k**2], axis=-1)
+    return np.stack([np.ones_like(n), n - k, n**2 - k**2, n], axis=-1)
 
 
 class CostModel(msgspec.Struct, frozen=True):
     a: float  # seconds per request
     b: float  # per token read
     c: float  # per token squared: attention over all that came before
+    d: float  # per token sent, cached or not: transfer and tokenizing
     longest: int  # past this many tokens the model extrapolates
+    error: float = 0.0  # 95% of the fitted requests lie within this share of their time plus `slack_s`
+    slack_s: float = 0.0  # keeps the jitter of very quick requests from passing for a large error
 
     def seconds(self, cached: ArrayLike, total: ArrayLike) -> Any:
-        return _terms(cached, total) @ np.array([self.a, self.b, self.c])
+        return _terms(cached, total) @ np.array([self.a, self.b, self.c, self.d])
 
     @classmethod
     def fit(cls, cached: ArrayLike, total: ArrayLike, seconds: ArrayLike) -> "CostModel":
         """Non-negative terms and relative errors, so that a hit counts as much as a miss."""
-        weighted = _terms(cached, total) / np.asarray(seconds, float)[:, None]
+        from scipy.optimize import nnls  # slow to import, and most notebooks fit nothing
+
+        seconds = np.asarray(seconds, float)
+        terms = _terms(cached, total)
+        weighted = terms / seconds[:, None]
         scale = np.maximum(np.abs(weighted).max(axis=0), 1e-300)
-        a, b, c = nnls(weighted / scale, np.ones(len(weighted)))[0] / scale
-        return cls(float(a), float(b), float(c), int(np.max(np.asarray(total))))
+        weights = nnls(weighted / scale, np.ones(len(weighted)))[0] / scale
+        slack_s = 0.1 * float(np.mean(seconds))
+        error = np.quantile(np.abs(terms @ weights - seconds) / (seconds + slack_s), 0.95, method="higher")
+        a, b, c, d = map(float, weights)
+        return cls(a, b, c, d, int(np.max(np.asarray(total))), float(error), slack_s)
+
+    def infer_cached(self, total: int, seconds: float) -> tuple[int, int, int]:
+        """The cached tokens that explain a time: best guess, low and high. All of 0 to `total` if time cannot tell."""
+        grid = np.linspace(total, 0, 512)
+        times = self.seconds(grid, total)
+        if times[-1] < 2 * times[0]:
+            return total // 2, 0, total
+        margin = max(self.error, MIN_ERROR) * (seconds + self.slack_s)
+        guess, low, high = np.interp([seconds, seconds + margin, seconds - margin], times, grid)
+        return round(guess), int(low), int(np.ceil(high))

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import msgspec
 
-from labutils import __version__, machine, store
-from labutils.calibration import ENOUGH_S, LONGEST_READ, calibrate
+from labutils import __version__, energy, machine, store
+from labutils.calibration import ENOUGH_S, LONGEST_READ, calibrate, count_tokens
 from labutils.clients import ModelInfo
 from labutils.errors import LabError
+from labutils.links import Link
 from labutils.schema import Manifest, Role, Settings, Subject
-from labutils.session import BUILTIN, Session
-from labutils.trial import MIN_CONTEXT, Rig, context_for, largest_prompt, with_retries
+from labutils.session import BUILTIN, DEFAULT_MODELS, Session
+from labutils.trial import MIN_CONTEXT, context_for, largest_prompt, with_retries
 
 
 def now() -> str:
@@ -109,17 +110,14 @@ def prompt_limit(session: Session, role: Role, model: ModelInfo, wanted: int) ->
     return limit, cause
 
 
-def add_subject(
-    manifest: Manifest,
-    session: Session,
-    role: Role,
-    model: ModelInfo,
-    longest: int,
-    enough_s: float = ENOUGH_S,
-) -> None:
-    """Calibrate a model that the run has not used yet."""
+def add_subject(manifest: Manifest, role: Role, link: Link, longest: int, enough_s: float = ENOUGH_S) -> None:
+    """Calibrate a model that the run has not used yet. A listed endpoint needs no speed, only its counts."""
     if role in manifest.subjects:
         return
-    rig = Rig(session.client, session.names[role], model, context_for(min(longest, LONGEST_READ), model))
-    manifest.subjects[role] = Subject(model=model, calibration=with_retries(lambda: calibrate(rig, enough_s)))
+    rig = link.rig(min(longest, LONGEST_READ))
+    own = role in DEFAULT_MODELS
+    calibration = with_retries(lambda: calibrate(rig, enough_s) if own else count_tokens(rig, article=False))
+    manifest.subjects[role] = Subject(server=link.server, flag=link.flag, model=link.model, calibration=calibration)
+    if role == "main" and (meter := energy.find_meter(link.local)):
+        manifest.meter = meter.name
     rig.unload()  # so that two models never share the memory

@@ -1,8 +1,6 @@
 """Finds the study's notebooks and runs one through papermill."""
 
 import logging
-import os
-import sys
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -39,14 +37,9 @@ def pick(names: Iterable[str], among: Iterable[str]) -> list[str]:
     return sorted(picked)
 
 
-def use_this_python() -> None:
-    """Jupyter would prefer a `python3` kernel that the user has installed for another project."""
-    os.environ["JUPYTER_PATH"] = str(Path(sys.prefix, "share", "jupyter"))
-
-
 def execute(notebook: Path, folder: Path, parameters: dict[str, Any], scrub: Callable[[str], str]) -> None:
     """Run it and keep the executed copy in the run folder. A failure comes back as a LabError."""
-    use_this_python()
+    paths.use_this_python()
     for name in ("papermill", "traitlets"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,6 +1,7 @@
 """Where the shipped files, the user's runs and our private tools live."""
 
 import os
+import sys
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent
@@ -24,3 +25,8 @@ def runs() -> Path:
 
 def tools() -> Path:
     return Path(os.environ.get("LABUTILS_HOME") or workspace() / ".labutils").absolute()
+
+
+def use_this_python() -> None:
+    """Jupyter would prefer a `python3` kernel that the user has installed for another project."""
+    os.environ["JUPYTER_PATH"] = str(Path(sys.prefix, "share", "jupyter"))

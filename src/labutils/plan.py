@@ -17,8 +17,11 @@ REPEATS = 6
 MIN_TOKENS = 256
 MIN_DEPTH = 1_900
 MIN_CONVERSATION = 1_900  # 100 turns of a few words each
-NOTEBOOK_START_S = 3.5
+NOTEBOOK_START_S = 3.0
 REPORT_S = 2.0
+VISIBILITY = "05_cache_visibility"
+LISTED_ENDPOINT_TOKENS = 16_000  # the most that it sends to each endpoint of --also
+ENERGY_WINDOW_S = 10
 _CUT_NAMES = {
     "sweep_repeats": "repeats of sweeps",
     "side_repeats": "repeats of side experiments",
@@ -37,6 +40,7 @@ class Scale:
     repeats: int = REPEATS
     side_repeats: int = REPEATS
     sweep_repeats: int = 3
+    metered: bool = False  # there is an energy meter, whose windows take time of their own
 
 
 @dataclass
@@ -116,12 +120,38 @@ def _prefill_cost(scale: Scale) -> Work:
     )
 
 
+def _visibility(scale: Scale) -> Work:
+    n = min(4096, scale.tokens)
+    repeats = max(1, min(3, scale.side_repeats))
+    signals = [(0, n), (n, n), (n, n + 128)] * 2  # Ollama is asked through both of its APIs
+    edits = [(0, n), *((n * place // 18, n) for place in range(18))]
+    sweep_repeats = min(1, scale.sweep_repeats)
+    return Work(
+        {"tokens": n, "repeats": repeats, "sweep_repeats": sweep_repeats},
+        [(1, 2, [(0, 400)] * 2), (repeats, 2, signals), (sweep_repeats, 1, edits)],
+    )
+
+
+def _energy(scale: Scale) -> Work:
+    n, beside = scale.tokens, min(4096, scale.tokens)
+    repeats = min(3 if scale.metered else 1, scale.sweep_repeats)
+    sides = min(3, scale.side_repeats)
+    output = [(n, n)] * ((64 + 256) * 2 // 8)  # a generated token costs about an eighth of a hit, or more
+    return Work(
+        {"tokens": n, "repeats": repeats, "side_tokens": beside, "side_repeats": sides},
+        [(repeats, 3, [(0, n), (n, n)] * 3 + output), (sides, 2, [(0, beside)] * 2 + output)],
+        fixed_s=repeats * 7 * ENERGY_WINDOW_S * scale.metered,
+    )
+
+
 WORK: dict[str, Callable[[Scale], Work]] = {
     "00_setup": lambda scale: Work(),
     "01_speedup": _speedup,
     "02_prefix_break": _prefix_break,
     "03_depth": _depth,
     "04_prefill_cost": _prefill_cost,
+    VISIBILITY: _visibility,
+    "06_energy": _energy,
 }
 
 
@@ -139,7 +169,7 @@ def _step(name: str, scale: Scale, calibration: Calibration, reloads: bool) -> S
     if name not in WORK:
         return Step()
     work = WORK[name](scale)
-    probe = 2 * expected_seconds(calibration, 0, calibration.probe_tokens)
+    probe = 3 * expected_seconds(calibration, 0, calibration.probe_tokens)
     seconds = NOTEBOOK_START_S + work.fixed_s + (calibration.load_s + probe) * bool(work.groups)
     for repeats, colds, requests in work.groups:
         trial = expected_seconds(calibration, *zip(*requests, strict=True))

@@ -12,7 +12,7 @@ from matplotlib import pyplot, ticker
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 
-from labutils import tables
+from labutils import tables, visibility
 from labutils.claims import published
 from labutils.stats import written
 
@@ -51,6 +51,7 @@ def styled(draw: Callable[Concatenate[pd.DataFrame, Axes, P], None]) -> Callable
         with mpl.rc_context(STYLE):
             ax = ax or pyplot.subplots()[1]
             draw(samples, ax, *args, **kwargs)
+            ax.tick_params(labelsize=9, length=0)  # ticks are made later, outside this style
             if ax.get_legend_handles_labels()[0]:
                 ax.legend(loc="upper left", bbox_to_anchor=(0, -0.2), ncols=2, frameon=False, borderaxespad=0)
         return ax
@@ -62,7 +63,9 @@ def plain_ticks(axis: Axis) -> None:
     axis.set_major_formatter(lambda value, _: f"{value:,.10g}")
     axis.set_minor_locator(ticker.NullLocator())
     low, high = axis.get_view_interval()
-    if axis.get_scale() == "log":
+    if axis.get_scale() == "log" and high < 4 * low:
+        axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
+    elif axis.get_scale() == "log":
         axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,), numticks=12))
 
 
@@ -108,7 +111,7 @@ def cases(samples: pd.DataFrame, ax: Axes) -> None:
         share = tables.ratio(samples, "D: X at the head", "A: cold").median()
         title = f"One character at the head costs {written(share, '%')} of a cold read"
     else:
-        title = f"Cold ÷ repeated is {written(tables.ratio(samples, *names[:2]).median(), '×')}"
+        title = f"“{names[0]}” takes {written(tables.ratio(samples, names[0], names[-1]).median(), '×')} as long as “{names[-1]}”"
     _label(ax, title, _seconds(samples))
 
 
@@ -202,3 +205,33 @@ def hit_rate_range(samples: pd.DataFrame, ax: Axes) -> None:
     worst = cost.groupby(totals.case, sort=False).median().iloc[-1]
     title = f"{uncached.max():.1f}% uncached takes {written(worst, '×')} as long as {uncached.min():.1f}%"
     _label(ax, title, f"input not cached (%, {totals.source.iloc[0]})", "cost ÷ the lowest rate's")
+
+
+@styled
+def inferred_counts(samples: pd.DataFrame, ax: Axes) -> None:
+    samples = tables.only(samples, "edits_anywhere")
+    tested = visibility.inferred(samples[samples.case == "tested"], samples[samples.case != "tested"])
+    truth, source = tables.cached(tested)
+    whiskers = [tested.cached_inferred - tested.inferred_low, tested.inferred_high - tested.cached_inferred]
+    ax.errorbar(
+        truth, tested.cached_inferred, whiskers, fmt="o", color=BLUE, capsize=2, label="inferred, with interval"
+    )
+    ax.axline((0, 0), slope=1, linestyle=":", color="0.4", label=f"equal to the {source} count")
+    held = truth.between(tested.inferred_low, tested.inferred_high).sum()
+    title = f"The interval from time alone holds the {source} count in {held} of {len(tested)} edits"
+    _label(ax, title, f"cached tokens, {source}", "cached tokens, inferred")
+
+
+@styled
+def miss_against_hit(samples: pd.DataFrame, ax: Axes) -> None:
+    """Joules where there was a meter; else seconds, which are never passed off as energy."""
+    windows = tables.per_request(tables.only(samples, "hits_and_misses"))
+    signal, unit = ("joules", "joules above idle") if "joules" in windows else ("request_s", "seconds (not energy)")
+    for index, (case, rows) in enumerate(windows.groupby("case")):
+        _series(ax, index, f"{case}, measured", rows.output_tokens, rows[signal], rows.max_output)
+    longest = windows[windows.max_output == windows.max_output.max()]
+    times = written(tables.ratio(longest, "miss", "hit", signal).median(), "×")
+    what = "energy" if signal == "joules" else "time"
+    title = f"With {longest.output_tokens.median():.0f} tokens of output, a miss takes {times} the {what} of a hit"
+    ax.set(ylim=(min(0, windows[signal].min()), None))
+    _label(ax, title, "output (tokens)", f"{unit} per request")

@@ -17,6 +17,7 @@ from labutils.words import WORDS
 ARTICLE_SENTENCE = "あなたは製造業向けの技術文書レビュアーです。"  # the system prompt that article 1 repeats
 QUESTION = "say good"
 ANSWER = "good"
+LONG_QUESTION = "say every number from one to one thousand, in words"  # keeps a real model talking
 _ARTICLE_RUN = re.compile(f"[{ARTICLE_SENTENCE}]+")
 _OTHER_WORD = dict(zip(WORDS, WORDS[1:] + WORDS[:1], strict=True))
 

@@ -12,7 +12,7 @@ from labutils.prompts import Sizer
 
 FORMAT = 1
 
-Role = Literal["main", "depth"]
+Role = str  # "main", "depth", or the label of an endpoint that 05_cache_visibility looks at
 Location = Literal["private", "local", "remote"]
 Tag = str | int | float | bool | None
 
@@ -34,15 +34,16 @@ class Calibration(Struct, kw_only=True):
     reports_cached: bool
     has_timer: bool
     cost: CostModel | None = None  # of whole requests, on the caller's clock
-    hit_s_per_token: float = 0.0
     load_s: float = 0.0
     probe_tokens: int = 0
     replies: list[Reply] = field(default_factory=list)
 
 
 class Subject(Struct, kw_only=True):
-    """A model under test."""
+    """A model under test, on its server."""
 
+    server: ServerInfo
+    flag: bool | None = None  # whether the user says that the server was started with its cache-report flag
     model: ModelInfo
     calibration: Calibration
 
@@ -64,9 +65,15 @@ class Manifest(Struct, kw_only=True):
     server: ServerInfo
     location: Location
     server_tag: str = ""  # tells two remote servers apart without naming either
+    meter: str | None = None  # the energy meter that can see the server
     subjects: dict[Role, Subject] = field(default_factory=dict)
     plan: dict[str, Step] = field(default_factory=dict)
     cuts: list[str] = field(default_factory=list)
+
+    @property
+    def models(self) -> dict[Role, ModelInfo]:
+        """The study's own models, without the endpoints that only 05_cache_visibility looks at."""
+        return {role: self.subjects[role].model for role in ("main", "depth") if role in self.subjects}
 
 
 class Sample(Struct, kw_only=True, omit_defaults=True):

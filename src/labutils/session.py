@@ -1,5 +1,6 @@
 """The server and models that a measurement runs on, from finding them to cleaning up."""
 
+import hashlib
 import os
 import sys
 import tempfile
@@ -24,7 +25,6 @@ DEFAULT_MODELS: dict[Role, tuple[str, str]] = {
     "main": ("qwen3:4b", "2.5 GB"),
     "depth": ("llama3.2:1b", "1.3 GB"),
 }
-HANDOVER = "LABUTILS_SESSION"
 
 
 @dataclass(frozen=True)
@@ -36,24 +36,13 @@ class Access:
     headers: Sequence[str] = field(default=(), repr=False)
     download: bool = False
     yes: bool = False
+    also: Sequence[str] = ()  # further endpoints, each as URL[,model=NAME][,key-env=NAME][,flag=on|off]
 
     def confirm_cost(self, tokens: int, unknown: Sequence[str] = ()) -> None:
         extra = f", plus whatever {', '.join(unknown)} sends" if unknown else ""
         print(f"This endpoint may charge for tokens. Up to about {tokens:,} prompt tokens will be sent{extra}.")
         if not (self.yes or agreed("Send them?")):
             raise LabError("No prompt was sent. Add --yes to go ahead, or ask for less.")
-
-
-class Handover(msgspec.Struct):
-    """What a study tells its notebooks. It goes through the environment, because papermill saves parameters."""
-
-    endpoint: Endpoint
-    location: Location
-    names: dict[Role, str]
-    owner: int
-    notebook: str
-    activity_file: str
-    others: list[Endpoint] = []
 
 
 def agreed(question: str) -> bool:
@@ -134,19 +123,6 @@ def open_session(access: Access) -> Iterator[Session]:
         yield session
 
 
-def handed_over() -> Handover | None:
-    given = os.environ.get(HANDOVER)
-    return msgspec.json.decode(given, type=Handover) if given else None
-
-
-def join(handover: Handover) -> Session:
-    """A notebook's view of its study's session. The study does the cleaning up."""
-    client = connect(handover.endpoint)
-    if isinstance(client, Ollama):
-        client.owner = handover.owner
-    return Session(client, handover.location, handover.names)
-
-
 def _tidy(client: Ollama) -> None:
     with suppress(LabError):  # if the server is gone, the next start removes them
         client.remove_created()
@@ -175,7 +151,9 @@ def _builtin(client: Ollama) -> ModelInfo:
     name = client.create(BUILTIN, {"template": builtin_model.GO_TEMPLATE}, gguf)
     if not (info := client.model_info(name)):
         raise LabError("Ollama did not take the built-in model. Upgrade it, or name a model with --model.")
-    return msgspec.structs.replace(info, builtin=True)
+    # Ollama's own digest also covers the path of its store, so it differs between machines.
+    digest = hashlib.sha256(gguf + builtin_model.GO_TEMPLATE.encode()).hexdigest()
+    return msgspec.structs.replace(info, builtin=True, digest=digest)
 
 
 def _pull(client: Ollama, name: str) -> None:

@@ -1,7 +1,8 @@
 """Medians with intervals that assume nothing about the distribution, and how numbers are written."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from statistics import median
 
 import msgspec
@@ -17,7 +18,7 @@ class Estimate(msgspec.Struct, frozen=True):
     spread: str  # "95% interval", "range" or "single value"
 
     def text(self, unit: str = "") -> str:
-        if self.n == 1:
+        if self.spread == "single value":
             return f"{written(self.value, unit)} (n = 1)"
         bounds = f"{written(self.low, unit)} to {written(self.high, unit)}"
         return f"{written(self.value, unit)} ({self.spread} {bounds}, n = {self.n})"
@@ -34,6 +35,23 @@ def estimate(values: Iterable[float]) -> Estimate:
         outside += 1
     spread = "95% interval" if n >= MIN_FOR_INTERVAL else "range" if n > 1 else "single value"
     return Estimate(median(ordered), ordered[outside], ordered[-1 - outside], n, spread)
+
+
+def contrast(values: Sequence[float], baseline: Sequence[float], as_ratio: bool) -> Estimate:
+    """How two independent sets of trials differ: the median over all pairs, with Mann and Whitney's interval."""
+    pairs = sorted(value / base if as_ratio else value - base for value in values for base in baseline)
+    fewer, more = sorted((len(values), len(baseline)))
+    if fewer < MIN_FOR_INTERVAL:
+        return Estimate(median(pairs), pairs[0], pairs[-1], fewer, "range" if more > 1 else "single value")
+    # ways[u]: the orderings of the two sets in which u pairs go one way. It is a Gaussian binomial.
+    ways = [1] + [0] * (len(pairs) // 2)
+    for size in range(1, fewer + 1):
+        for u in range(len(ways) - 1, more + size - 1, -1):
+            ways[u] -= ways[u - more - size]
+        for u in range(size, len(ways)):
+            ways[u] += ways[u - size]
+    outside = sum(40 * tail <= math.comb(fewer + more, fewer) for tail in accumulate(ways)) - 1
+    return Estimate(median(pairs), pairs[outside], pairs[-1 - outside], fewer, "95% interval")
 
 
 def written(value: float, unit: str = "") -> str:

@@ -1,5 +1,6 @@
 """Reads and writes a run folder. Trials are appended whole and never edited; other files are replaced whole."""
 
+import codecs
 import os
 import zipfile
 import zlib
@@ -52,7 +53,7 @@ def locate(path: Path) -> Traversable:
 
 def read_bytes(file: Traversable) -> bytes:
     try:
-        return file.read_bytes()
+        return file.read_bytes().removeprefix(codecs.BOM_UTF8)
     except (zipfile.BadZipFile, zlib.error, RuntimeError):  # the last: encrypted, or an unknown compression
         raise LabError(f"{file.name} cannot be read from the zip file, which is damaged or encrypted.") from None
 

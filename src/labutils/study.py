@@ -5,8 +5,9 @@ import shlex
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -15,11 +16,13 @@ from labutils import environment, notebooks, paths, plan, store, wording
 from labutils.calibration import ENOUGH_S
 from labutils.clients import ModelInfo, Ollama
 from labutils.errors import DISK_FULL, LabError, ServerGone, Truncated
+from labutils.links import HANDOVER, Handover, Link, other_links
+from labutils.privacy import scrub
 from labutils.progress import duration, ticking
 from labutils.schema import Findings, Manifest, Role, Settings
-from labutils.session import BUILTIN, HANDOVER, Access, Handover, Session, open_session
+from labutils.session import BUILTIN, DEFAULT_MODELS, Access, Session, open_session
 
-CALIBRATION_TOKENS = 70_000  # the most that calibrating one model sends
+CALIBRATION_TOKENS = 102_000  # the most that calibrating one model sends
 
 
 def run_study(folder: Path | None, settings: Settings, access: Access, only: Sequence[str] = ()) -> bool:
@@ -33,11 +36,18 @@ def run_study(folder: Path | None, settings: Settings, access: Access, only: Seq
         raise LabError(f"{folder} holds other files and is not a run. Give --run a new or empty folder.")
     try:
         with store.locked(folder):
-            with open_session(access) as session:
+            with ExitStack() as stack:
+                session = stack.enter_context(open_session(access))
                 manifest = environment.manifest_for(folder, session, settings)
                 names = picked or [name for name in manifest.plan if name in available] or list(available)
-                _prepare(folder, manifest, session, settings, access, names)
-                failures = _run_notebooks(folder, manifest, session, {name: available[name] for name in names})
+                models = _models(folder, manifest, session, settings, access, set(map(plan.role_of, names)))
+                links = {role: Link.to(session, role, model) for role, model in models.items()}
+                if plan.VISIBILITY in names:
+                    links |= other_links(links["main"], access, stack)
+                elif access.also:
+                    raise LabError(f"--also is for {plan.VISIBILITY}, which this run leaves out. Add it to --only.")
+                _prepare(folder, manifest, session, links, access, names)
+                failures = _run_notebooks(folder, manifest, session, links, {name: available[name] for name in names})
             for message in dict.fromkeys(failures):
                 print(f"Error: {message}", file=sys.stderr)
             if DISK_FULL not in failures:
@@ -65,28 +75,35 @@ def _shown(path: Path) -> str:
 
 
 def _prepare(
-    folder: Path, manifest: Manifest, session: Session, given: Settings, access: Access, names: list[str]
+    folder: Path, manifest: Manifest, session: Session, links: dict[Role, Link], access: Access, names: list[str]
 ) -> None:
-    """Choose the models, and plan the notebooks that the run has no plan for yet."""
-    settings = manifest.settings
-    models = _models(folder, manifest, session, given, access, {plan.role_of(name) for name in names})
-    started = time.monotonic()  # a download does not count against --minutes
+    """Plan the notebooks that the run has no plan for yet, asking first if that may cost money."""
+    started, settings = time.monotonic(), manifest.settings
+    models = {role: link.model for role, link in links.items() if role in DEFAULT_MODELS}
     unplanned = [name for name in names if name not in manifest.plan]
     sizes, limits = _sizes(session, models, settings) if unplanned else ({}, [])
-    repeats = settings.repeats or plan.REPEATS
-    wanted = plan.Scale(sizes.get("main", plan.TOKENS), sizes.get("depth", plan.DEPTH), repeats)
-    if any(map(session.is_paid, models.values())):
-        planned = sum(manifest.plan[name].tokens or 0 for name in names if name not in unplanned)
-        new = plan.tokens_sent(unplanned, wanted) + CALIBRATION_TOKENS * len(models.keys() - manifest.subjects)
-        access.confirm_cost(planned + new, unknown=[name for name in names if name not in plan.WORK])
+    wanted = plan.Scale(
+        sizes.get("main", plan.TOKENS), sizes.get("depth", plan.DEPTH), settings.repeats or plan.REPEATS
+    )
+    paid = {role for role, link in links.items() if link.paid}
+    if paid:
+        billed = [name for name in names if plan.role_of(name) in paid]
+        tokens = sum(manifest.plan[name].tokens or 0 for name in billed if name in manifest.plan)
+        tokens += plan.tokens_sent([name for name in billed if name in unplanned], wanted)
+        tokens += CALIBRATION_TOKENS * len(paid & models.keys() - manifest.subjects.keys())
+        tokens += plan.LISTED_ENDPOINT_TOKENS * len(paid - models.keys())
+        access.confirm_cost(tokens, unknown=[name for name in billed if name not in plan.WORK])
+        started = time.monotonic()
     if unplanned:
         budget_s = 60 * (settings.minutes or plan.MINUTES)
-        for role, model in models.items():
-            print(f"Calibrating {model.name} ...", flush=True)
-            environment.add_subject(manifest, session, role, model, sizes[role], min(ENOUGH_S, budget_s / 150))
+        print(f"Calibrating {' and '.join(dict.fromkeys(model.name for model in models.values()))} ...", flush=True)
+        for role in models:
+            environment.add_subject(manifest, role, links[role], sizes[role], min(ENOUGH_S, budget_s / 150))
         calibrations = {role: subject.calibration for role, subject in manifest.subjects.items()}
         reloads = any(model.stores_prompts and not model.builtin for model in models.values())
-        steps, cuts = plan.make_plan(unplanned, wanted, calibrations, budget_s - (time.monotonic() - started), reloads)
+        budget_s -= time.monotonic() - started
+        wanted = replace(wanted, metered=bool(manifest.meter))
+        steps, cuts = plan.make_plan(unplanned, wanted, calibrations, budget_s, reloads)
         manifest.plan |= steps
         manifest.cuts += limits + cuts
         store.write_json(folder / store.MANIFEST, manifest)
@@ -147,7 +164,9 @@ def _print_plan(folder: Path, manifest: Manifest, names: list[str]) -> None:
     print(*manifest.cuts, sep="\n", flush=True)
 
 
-def _run_notebooks(folder: Path, manifest: Manifest, session: Session, files: dict[str, Path]) -> list[str]:
+def _run_notebooks(
+    folder: Path, manifest: Manifest, session: Session, links: dict[Role, Link], files: dict[str, Path]
+) -> list[str]:
     """Returns a message for each failure. A cut prompt, a dead server or a full disk stops the rest."""
     left = _seconds_left(folder, manifest, list(files))
     failures: list[str] = []
@@ -155,13 +174,13 @@ def _run_notebooks(folder: Path, manifest: Manifest, session: Session, files: di
         started, estimate = time.time(), left.pop(name)
         try:
             session.keep_only(plan.role_of(name))
-            _run_notebook(folder, manifest, session, file, started + estimate, sum(left.values()))
+            _run_notebook(folder, manifest, links, file, started + estimate, sum(left.values()))
         except LabError as error:
             failures.append(str(error))
             print(f"{name} failed.", flush=True)
             if str(error) == DISK_FULL:
                 break
-            _mark(folder, name, session.scrub(str(error)))
+            _mark(folder, name, _scrubber(links)(str(error)))
             if isinstance(error, Truncated | ServerGone):
                 break
         else:
@@ -170,7 +189,9 @@ def _run_notebooks(folder: Path, manifest: Manifest, session: Session, files: di
     return failures
 
 
-def _run_notebook(folder: Path, manifest: Manifest, session: Session, file: Path, due: float, later_s: float) -> None:
+def _run_notebook(
+    folder: Path, manifest: Manifest, links: dict[Role, Link], file: Path, due: float, later_s: float
+) -> None:
     with tempfile.NamedTemporaryFile() as activity:
 
         def line() -> str:
@@ -179,20 +200,17 @@ def _run_notebook(folder: Path, manifest: Manifest, session: Session, file: Path
             left = f"about {duration(here + later_s)} left" if here > 0 else f"over {duration(later_s)} left"
             return f"[{left}] {file.stem}: {doing or 'starting'}"
 
-        handover = Handover(
-            endpoint=session.client.http.endpoint,
-            location=session.location,
-            names=session.names,
-            owner=os.getpid(),
-            notebook=file.stem,
-            activity_file=activity.name,
-        )
+        handover = Handover(links, file.stem, activity.name)
         os.environ[HANDOVER] = msgspec.json.encode(handover).decode()
         try:
             with ticking(line, in_place=sys.stdout.isatty()):
-                notebooks.execute(file, folder, manifest.plan[file.stem].parameters, session.scrub)
+                notebooks.execute(file, folder, manifest.plan[file.stem].parameters, _scrubber(links))
         finally:
             del os.environ[HANDOVER]
+
+
+def _scrubber(links: dict[Role, Link]) -> Callable[[str], str]:
+    return lambda text: scrub(text, *(link.endpoint.hostname for link in links.values()))
 
 
 def _mark(folder: Path, name: str, error: str = "") -> None:

@@ -44,6 +44,7 @@ def beside_article(samples: pd.DataFrame) -> pd.DataFrame:
     ours = samples.groupby("case")[["prompt_tokens", "seconds", "wait_s"]].median()
     ours.columns = ["tokens here", "seconds here", "caller's wait here (s)"]
     theirs = pd.DataFrame.from_dict(published().cases, "index", columns=["tokens published", "seconds published"])
+    theirs["seconds published"] = theirs["seconds published"].map("{:.3f}".format)  # digit for digit
     return theirs.join(ours, how="inner").rename_axis("case")
 
 
@@ -73,3 +74,22 @@ def conversation_totals(samples: pd.DataFrame) -> pd.DataFrame:
         .reset_index()
     )
     return totals.assign(read=totals.sent - totals.cached, hit_rate=totals.cached / totals.sent, source=source)
+
+
+def per_request(samples: pd.DataFrame) -> pd.DataFrame:
+    """One row for each energy window: a request's seconds and, with a meter, its joules above idle.
+
+    A counter that stood still in any window is broken, not free, and is left out of all of them.
+    """
+    windows = samples.dropna(subset="window_s")
+    table = windows[["trial", "case", "max_output", "output_tokens", "prompt_tokens"]]
+    table = table.assign(request_s=windows.window_s / windows.window_requests)
+    metered = [column.removesuffix("_joules") for column in windows if column.endswith("_joules")]
+    parts = [part for part in metered if (windows[f"{part}_joules"] > 0).all()]
+    if not parts:
+        return table
+    idle = {part: windows[f"{part}_idle_watts"] * windows.window_s for part in parts}
+    above = pd.DataFrame({f"{part}_joules": windows[f"{part}_joules"] - idle[part] for part in parts})
+    rise = above.sum(axis="columns") / pd.DataFrame(idle).sum(axis="columns")
+    above = above.div(windows.window_requests, axis="index")
+    return table.join(above).assign(joules=above.sum(axis="columns"), rise_over_idle=rise)

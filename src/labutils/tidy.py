@@ -18,6 +18,7 @@ PROBE = "drift_probe"
 COLUMNS = {
     "notebook": "str",
     "experiment": "str",
+    "endpoint": "str",
     "model": "str",
     "trial": "str",
     "repeat": "int64",
@@ -66,7 +67,7 @@ def samples(trials: Iterable[TrialRecord], manifest: Manifest) -> pd.DataFrame:
             extras.append(parameters | sample.tags)
             rows.append(
                 (
-                    *(trial.notebook, trial.experiment, subject.model.name, trial.key, trial.repeat, index),
+                    *(trial.notebook, trial.experiment, trial.role, subject.model.name, trial.key, trial.repeat, index),
                     *(sample.case, sample.warmup, sample.prompt_tokens, sample.prompt_source),
                     *(sample.cached_reported, sample.cached_expected, reply.output_tokens),
                     *((reply.prefill_s, "server") if timed else (reply.wait_s, "caller")),

@@ -58,10 +58,12 @@ class Rig:
     model: ModelInfo
     context: int
     announce: Callable[[str, int, int], None] = lambda case, cached, total: None
+    pinned: bool = True  # False leaves the context to the server, as an ordinary client does
     stored_tokens: int = 0  # an upper bound on what the server holds of our prompts
 
     def chat(self, texts: Sequence[str], max_tokens: int = 1, on_token: OnToken = None) -> Reply:
-        return self.client.chat(self.name, prompts.messages(texts), self.context, max_tokens, on_token)
+        context = self.context if self.pinned and not self.model.cloud else None
+        return self.client.chat(self.name, prompts.messages(texts), context, max_tokens, on_token)
 
     def unload(self) -> None:
         self.stored_tokens = 0
@@ -123,29 +125,30 @@ class Trial:
         self.rig.unload()
         self._warm, self._previous = True, ()
 
-    def ask(self, case: str, *texts: str, max_tokens: int = 1, on_token: OnToken = None, **tags: Tag) -> Sample:
-        """Send a conversation: the system prompt, then user and assistant in turn. Tags become columns."""
-        if len(texts) < 2 or len(texts) % 2:
-            raise LabError("ask() takes a system prompt, then user and assistant in turn, ending with the user.")
-        fresh = [nonce for nonce in self._nonces if nonce in texts[0][:200]]
-        if fresh:
-            self._nonces.remove(fresh[0])
-            stored_bytes = self.rig.stored_tokens * machine.kv_bytes_per_token(self.rig.model)
-            if self.frees_memory and self.rig.model.stores_prompts and stored_bytes > STORED_BYTES_BEFORE_UNLOAD:
-                self.unload()
-                self._warm = False
+    def get_ready(self, cold: bool = False) -> None:
+        """Warm up if needed and, before a cold request, free stored prompts. `ask` does this by itself."""
+        stored_bytes = self.rig.stored_tokens * machine.kv_bytes_per_token(self.rig.model)
+        if cold and self.frees_memory and self.rig.model.stores_prompts and stored_bytes > STORED_BYTES_BEFORE_UNLOAD:
+            self.unload()
+            self._warm = False
         if not self._warm:
             self._warm = True
             system = f"{prompts.nonce()} {prompts.filler(WARMUP_WORDS, random.Random(0))}"
             self._send("warm-up", [system, prompts.QUESTION], cold=True).warmup = True
             self.rig.check_context()
-        sample = self._send(case, texts, bool(fresh), max_tokens, on_token)
+
+    def ask(self, case: str, *texts: str, max_tokens: int = 1, **tags: Tag) -> Sample:
+        """Send a conversation: the system prompt, then user and assistant in turn. Tags become columns."""
+        if len(texts) < 2 or len(texts) % 2:
+            raise LabError("ask() takes a system prompt, then user and assistant in turn, ending with the user.")
+        unsent = [nonce for nonce in self._nonces if nonce not in texts[0][:200]]
+        cold, self._nonces = unsent != self._nonces, unsent
+        self.get_ready(cold)
+        sample = self._send(case, texts, cold, max_tokens)
         sample.tags = tags
         return sample
 
-    def _send(
-        self, case: str, texts: Sequence[str], cold: bool, max_tokens: int = 1, on_token: OnToken = None
-    ) -> Sample:
+    def _send(self, case: str, texts: Sequence[str], cold: bool, max_tokens: int = 1) -> Sample:
         expected = self.size(texts)
         if expected + max_tokens > self.rig.context:
             raise LabError(
@@ -158,7 +161,7 @@ class Trial:
             scale = self.samples[-1].prompt_tokens / self.size(self._previous)
             shared = round(self._sizer.shared(self._previous, texts) * scale)
         self.rig.announce(case, shared, expected)
-        reply = self.rig.chat(texts, max_tokens, on_token)
+        reply = self.rig.chat(texts, max_tokens)
 
         count_is_total = cold or not self._calibration.counts_new_only
         tokens = reply.prompt_tokens if count_is_total else expected

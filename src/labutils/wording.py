@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Iterable
 
 from labutils.claims import Claim, Outcome, published
-from labutils.machine import GIB
+from labutils.clients import ModelInfo, ServerInfo
+from labutils.machine import GIB, Conditions
 from labutils.schema import Manifest, Role, TrialRecord
 
 CUT_FOR_TIME = "Cut from the plan to save time. To measure it: labutils study with a larger --minutes."
 NO_HIT = "The cache gave no clear hit in this run, so there was nothing to lose."
 DRIFT_LIMIT = 1.3
+JITTER_S = 0.05  # a smaller change can be the scheduler's alone
 SWAP_LIMIT_BYTES = 256 * 2**20
 SERVER_NAMES = {
     "ollama": "Ollama",
@@ -35,6 +37,11 @@ def server_name(kind: str, version: str = "unknown") -> str:
     return SERVER_NAMES.get(kind, kind) + ("" if version == "unknown" else f" {version}")
 
 
+def endpoint_name(server: ServerInfo, model: ModelInfo, flag: bool | None = None) -> str:
+    said = "" if flag is None else f", flag {'on' if flag else 'off'}"
+    return f"{server_name(server.kind, server.version)}, {model.name}{said}"
+
+
 def needs_server(claim: Claim) -> str:
     return f"Only {server_name(claim.servers[0])} can answer this. To measure it: labutils study --host ITS_ADDRESS."
 
@@ -42,7 +49,7 @@ def needs_server(claim: Claim) -> str:
 def facts(manifest: Manifest) -> dict[str, str]:
     """The machine, server and models. A remote server's own machine is unknown to us."""
     box = manifest.machine
-    cloud = any(subject.model.cloud for subject in manifest.subjects.values())
+    cloud = any(model.cloud for model in manifest.models.values())
     whose = "Client machine (not the server's)" if manifest.location == "remote" or cloud else "Machine"
     place = {"private": "started for this run", "local": "already running", "remote": "on another machine"}
     rows = {
@@ -50,16 +57,15 @@ def facts(manifest: Manifest) -> dict[str, str]:
         whose: f"{box.processor}, {box.cores} cores, {box.memory_bytes / GIB:.0f} GiB, {box.system}, on {box.power}",
         "Server": f"{server_name(manifest.server.kind, manifest.server.version)}, {place[manifest.location]}",
     }
-    for role, subject in sorted(manifest.subjects.items(), reverse=True):
-        model = subject.model
+    for role, model in manifest.models.items():
         parts = [
             "built-in (untrained)" if model.builtin else model.name,
             model.details,
             model.engine and f"engine: {model.engine}",
             model.digest and f"digest {model.digest[:12]}",
         ]
-        rows[_ROLE_NAMES.get(role, role)] = ", ".join(filter(None, parts))
-    if timers := {subject.calibration.has_timer for subject in manifest.subjects.values()}:
+        rows[_ROLE_NAMES[role]] = ", ".join(filter(None, parts))
+    if timers := {manifest.subjects[role].calibration.has_timer for role in manifest.models}:
         caller = "streamed time to first token, where the server has no prefill timer"
         rows["Seconds are"] = "the server's prefill timer" if all(timers) else caller
     return rows
@@ -67,20 +73,26 @@ def facts(manifest: Manifest) -> dict[str, str]:
 
 def model_notices(manifest: Manifest) -> list[str]:
     """What a reader must know about the models before trusting any number."""
-    models = {role: subject.model for role, subject in manifest.subjects.items()}
+    models = manifest.models
     notices = []
+    ollama = manifest.server.kind.startswith("ollama")
     if builtin := [role for role, model in models.items() if model.builtin]:
         part = "This run" if len(builtin) == len(models) else "Depth" if "depth" in builtin else "All but depth"
         missing = [model.instead_of for model in models.values() if model.instead_of]
         because = f", because {' and '.join(missing)} {'are' if missing[1:] else 'is'} not installed" * bool(missing)
         notices.append(
             f"{part} uses the built-in model, a tiny untrained one{because}. Its server, cache and timings are "
-            "real, but their sizes are not a real model's. For real models: make study DOWNLOAD=1, "
-            "or labutils study --download."
+            "real, but their sizes are not a real model's."
+            + " For real models: make study DOWNLOAD=1, or labutils study --download."
+            * ollama
         )
     for name in sorted({model.name for model in models.values() if model.stepped}):
         notices.append(f"{name} has sliding-window or recurrent layers, so it reuses its cache in steps.")
     return notices
+
+
+def is_busy(conditions: Conditions, cores: int) -> bool:
+    return conditions.other_cores > max(0.4, cores / 8)
 
 
 def disturbed_by(trial: TrialRecord, manifest: Manifest) -> list[str]:
@@ -88,7 +100,7 @@ def disturbed_by(trial: TrialRecord, manifest: Manifest) -> list[str]:
     found = {"the machine slept": conditions.asleep_s > 0}
     if manifest.location != "remote" and not manifest.subjects[trial.role].model.cloud:
         found |= {
-            "other programs were busy": conditions.other_cores > max(0.4, manifest.machine.cores / 8),
+            "other programs were busy": is_busy(conditions, manifest.machine.cores),
             "the machine was swapping": conditions.swap_growth_bytes > SWAP_LIMIT_BYTES,
             "the machine was on battery": conditions.on_battery and not manifest.machine.power.startswith("battery"),
         }
@@ -110,7 +122,8 @@ def drift(probes: Iterable[TrialRecord]) -> list[str]:
     for probe in probes:
         reads = [sample.reply.prefill_s or sample.reply.wait_s for sample in probe.samples if not sample.warmup]
         times.setdefault((probe.role, probe.parameters["tokens"]), []).append(min(reads))
-    worst = max((max(seconds) / min(seconds) for seconds in times.values()), default=1.0)
+    changed = [seconds for seconds in times.values() if max(seconds) - min(seconds) > JITTER_S]
+    worst = max((max(seconds) / min(seconds) for seconds in changed), default=1.0)
     if worst <= DRIFT_LIMIT:
         return []
     return [

@@ -45,6 +45,9 @@ class Ollama(Client):
         loaded = self._models("ps").values()
         return next((entry for entry in loaded if entry["digest"] == digest or _tag(model) in entry["name"]), {})
 
+    def running_models(self) -> list[str]:
+        return [model["name"] for name, model in self._models("ps").items() if not _OURS.fullmatch(name)]
+
     def loaded_bytes(self, model: str) -> int:
         return self._loaded(model).get("size", 0)
 

@@ -1,0 +1,36 @@
+"""Measures data/reference again and rebuilds reports/reference.pdf. Leave the machine idle meanwhile."""
+
+import shutil
+import subprocess
+import sys
+
+from support import servers
+
+# A cold read of SmolLM2's whole context takes about a minute on two cores; this size keeps all repeats.
+TOKENS = 3_300
+
+
+def labutils(*arguments):
+    subprocess.run([sys.executable, "-m", "labutils", *map(str, arguments)], cwd=servers.ROOT, check=True)
+
+
+fresh, reference = servers.TOOLS / "reference", servers.ROOT / "data" / "reference"
+shutil.rmtree(fresh, ignore_errors=True)
+with servers.ollama() as url:
+    servers.import_smollm(url)
+    labutils(
+        "study",
+        "--host",
+        url,
+        "--model",
+        servers.SMOLLM,
+        "--depth-model",
+        "builtin",
+        "--tokens",
+        TOKENS,
+        "--run",
+        fresh,
+    )
+shutil.rmtree(reference, ignore_errors=True)
+shutil.copytree(fresh, reference, ignore=shutil.ignore_patterns(".*", "report.pdf"))
+labutils("report", reference)

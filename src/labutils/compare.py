@@ -1,0 +1,152 @@
+"""Runs side by side: each difference from the first with its interval, and what else differs."""
+
+import io
+import string
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import matplotlib as mpl
+import msgspec
+import numpy as np
+from matplotlib.figure import Figure
+
+from labutils import plots, wording
+from labutils.claims import published
+from labutils.errors import LabError
+from labutils.privacy import scrub
+from labutils.report import compile_pdf
+from labutils.results import SavedRun
+from labutils.stats import Estimate, contrast, estimate, written
+
+MAX_RUNS = len(plots.SERIES)
+
+
+@dataclass
+class Measured:
+    values: list[float]  # one for each trial
+    unit: str
+    tokens: int | None
+    verdict: str = ""
+    clock: str = ""
+
+
+def quantities(run: SavedRun) -> dict[str, Measured]:
+    """The times behind the headlines, then every measured claim."""
+    samples = run.samples[run.samples.notebook.isin(list(run.findings))]
+    parts = {
+        "Cold read": samples[(samples.experiment == "cold_then_warm") & (samples.case == "A: cold")],
+        "Repeated prompt": samples[(samples.experiment == "cold_then_warm") & (samples.case == "B: repeated")],
+        "New question": samples[samples.case == "C: new question"],
+        "X at the head": samples[samples.case == "D: X at the head"],
+        "Deepest head break": samples[samples.case == "head break"].groupby("trial").tail(1),
+        "50 turns, appending": samples[samples.case == "appends only"],
+    }
+    found = {
+        name: Measured(
+            list(part.groupby("trial").seconds.sum()), "s", part.prompt_tokens.max(), clock=part.clock.iloc[0]
+        )
+        for name, part in parts.items()
+        if not part.empty
+    }
+    for claim_id, outcome in run.outcomes.items():
+        if outcome.values:
+            found[claim_id] = Measured(outcome.values, outcome.unit, outcome.tokens, outcome.verdict.replace("_", " "))
+    return found
+
+
+def difference(here: Measured, baseline: Measured) -> tuple[Estimate, str]:
+    """A ratio for times and ratios; a plain difference for shares and counts, which can be zero."""
+    as_ratio = here.unit in ("s", "×") and min(baseline.values) > 0
+    return contrast(here.values, baseline.values, as_ratio), "×" if as_ratio else here.unit
+
+
+def _difference_cell(here: Measured | None, baseline: Measured | None) -> dict[str, str]:
+    if not (here and baseline):
+        return {"text": "–", "note": "not in both runs"}
+    change, unit = difference(here, baseline)
+    none = 1 if unit == "×" else 0
+    notes = ["percentage points"] if unit == "%" else []
+    if change.spread != "95% interval":
+        notes.append("too few trials to tell")
+    else:
+        notes.append("no clear difference" if change.low <= none <= change.high else "differs")
+    if here.tokens and baseline.tokens and abs(here.tokens / baseline.tokens - 1) > 0.02:
+        notes.append("measured at different sizes")
+    if here.clock != baseline.clock:
+        notes.append("measured on different clocks")
+    return {"text": change.text(unit), "note": "; ".join(notes)}
+
+
+def _value_cell(measured: Measured | None) -> dict[str, str]:
+    if not measured:
+        return {"text": "–", "note": "not measured"}
+    size = f"{written(measured.tokens)} tokens" if measured.tokens else ""
+    return {"text": estimate(measured.values).text(measured.unit), "note": size, "verdict": measured.verdict}
+
+
+def _circumstances(run: SavedRun) -> dict[str, str]:
+    rows = wording.facts(run.manifest) | {"labutils": run.manifest.labutils}
+    for notebook, step in run.manifest.plan.items():
+        rows[notebook] = ", ".join(f"{name} {value}" for name, value in step.parameters.items()) or "planned"
+    return rows
+
+
+def _figure(measured: list[dict[str, Measured]], letters: str) -> bytes | None:
+    baseline, *others = measured
+    names = [name for name, first in baseline.items() if first.unit == "s" and any(name in run for run in others)]
+    if not names:
+        return None
+    with mpl.rc_context(plots.STYLE):
+        figure = Figure(figsize=(7, 1 + 0.22 * len(names) * len(others)))
+        ax = figure.subplots()
+        extremes = []
+        for index, run in enumerate(others):
+            color, marker, _ = plots.SERIES[index]
+            changes = {row: difference(run[name], baseline[name])[0] for row, name in enumerate(names) if name in run}
+            value, low, high = np.array([msgspec.structs.astuple(c)[:3] for c in changes.values()]).reshape(-1, 3).T
+            rows = np.array(list(changes)) + 0.18 * (index - (len(others) - 1) / 2)
+            label = f"{letters[index + 1]} ÷ A"
+            ax.errorbar(value, rows, xerr=[value - low, high - value], fmt=marker, color=color, label=label, capsize=2)
+            extremes += list(value)
+        ax.axvline(1, color="0.3", linewidth=0.8)
+        ax.set(xscale="log", yticks=range(len(names)), yticklabels=names, ylim=(len(names) - 0.5, -0.5))
+        ax.set_title(f"Times are {written(min(extremes), '×')} to {written(max(extremes), '×')} those of run A")
+        ax.set_xlabel("seconds ÷ run A's (left is faster)")
+        plots.plain_ticks(ax.xaxis)
+        ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+        figure.savefig(drawing := io.BytesIO(), format="svg", bbox_inches="tight")
+    return drawing.getvalue()
+
+
+def comparison_pdf(runs: Sequence[SavedRun]) -> bytes:
+    if len(runs) > MAX_RUNS:
+        raise LabError(f"A comparison has room for {MAX_RUNS} runs, and {len(runs)} were given.")
+    letters = string.ascii_uppercase[: len(runs)]
+    measured = [quantities(run) for run in runs]
+    circumstances = [_circumstances(run) for run in runs]
+    by_name = {name: [facts.get(name, "–") for facts in circumstances] for facts in circumstances for name in facts}
+    claims = published().claims
+    drawing = _figure(measured, letters)
+    content = {
+        "letters": list(letters),
+        "names": [scrub(run.name) for run in runs],
+        "different": [[name, *values] for name, values in by_name.items() if len(set(values)) > 1],
+        "same": [f"{name}: {values[0]}" for name, values in by_name.items() if len(set(values)) == 1 and name[0] > "9"],
+        "notices": [f"{x}: {line}" for x, run in zip(letters, runs, strict=True) for line in _notices(run)],
+        "problems": [f"{x}: {line}" for x, run in zip(letters, runs, strict=True) for line in run.problems],
+        "figure": bool(drawing),
+        "rows": [
+            {
+                "name": name,
+                "note": f"{claims[name].measure}; published {claims[name].published_text}" if name in claims else "",
+                "values": [_value_cell(run.get(name)) for run in measured],
+                "differences": [_difference_cell(run.get(name), measured[0].get(name)) for run in measured[1:]],
+            }
+            for name in dict.fromkeys(name for run in measured for name in run)
+        ],
+    }
+    return compile_pdf("compare", content, {"times.svg": drawing} if drawing else {})
+
+
+def _notices(run: SavedRun) -> list[str]:
+    return wording.model_notices(run.manifest) + run.manifest.cuts

@@ -1,0 +1,60 @@
+"""A list of runs above the panels. Only the panel in view is drawn."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import ipywidgets as widgets
+from IPython.display import display
+
+from labutils import plots, wording
+from labutils.errors import LabError
+from labutils.explorer.browse import Browse
+from labutils.explorer.live import Live
+from labutils.explorer.panel import paragraphs, saved_run
+from labutils.explorer.what_if import WhatIf
+from labutils.launch import RUNS_GIVEN
+from labutils.results import SavedRun, list_runs
+
+
+class Explorer:
+    """Offers `runs` (folders or zips), then those under data/runs, newest first, then the reference run."""
+
+    def __init__(self, runs: Sequence[str | Path] = ()) -> None:
+        import scipy.optimize  # noqa: F401  now, and not in the middle of the first click on What if
+
+        given = [*runs, *filter(None, os.environ.get(RUNS_GIVEN, "").split("\n"))]
+        self._paths: dict[str, Path] = {}
+        for path in dict.fromkeys([*(Path(run).expanduser().absolute() for run in given), *list_runs()]):
+            self._paths[f"{path.name} ({len(self._paths) + 1})" if path.name in self._paths else path.name] = path
+        names = list(self._paths)
+        self.picker = widgets.SelectMultiple(options=names, value=names[:1], rows=6, layout={"min_width": "240px"})
+        self.about = widgets.HTML(layout={"margin": "0 0 0 12px"})
+        self.browse, self.what_if, self.live = self._panels = Browse(), WhatIf(), Live()
+        self.tabs = widgets.Tab([panel.widget for panel in self._panels], titles=["Browse", "What if", "Try it live"])
+        self.widget = widgets.VBox([widgets.HBox([self.picker, self.about]), self.tabs])
+        self.picker.observe(self._show, "value")
+        self.tabs.observe(self._show, "selected_index")
+        self._show()
+
+    def _show(self, _: Any = None) -> None:
+        runs: list[SavedRun] = []
+        about = ""
+        for name in self.picker.value:
+            try:
+                run = saved_run(self._paths[name])
+            except LabError as error:
+                about += paragraphs([str(error)], plots.RED)
+                continue
+            run.name = name
+            runs.append(run)
+            facts = "; ".join(f"{label}: {value}" for label, value in wording.facts(run.manifest).items())
+            about += paragraphs([f"{name}. {facts}.", *run.manifest.cuts]) + paragraphs(run.problems, plots.RED)
+        self.about.value = about
+        panel = self._panels[self.tabs.selected_index or 0]
+        panel.runs = runs
+        panel.refresh()
+
+    def _ipython_display_(self) -> None:
+        display(self.widget)

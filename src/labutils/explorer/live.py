@@ -1,0 +1,107 @@
+"""Edit a prompt, send it, and see what the server read again."""
+
+import atexit
+import html
+import random
+from contextlib import ExitStack
+from os.path import commonprefix
+from typing import Any
+
+import ipywidgets as widgets
+
+from labutils import environment, plots, prompts, wording
+from labutils.calibration import calibrate
+from labutils.errors import LabError
+from labutils.explorer.panel import LABELLED, Panel, paragraphs
+from labutils.schema import Calibration, Sample
+from labutils.session import Access, open_session
+from labutils.stats import written
+from labutils.trial import Rig, Trial, context_for
+
+LONGEST = 8_000
+AGREEMENT = 0.1  # of the prompt; characters map onto tokens only roughly
+
+
+class Live(Panel):
+    def __init__(self) -> None:
+        self.host = widgets.Text(description="Server", placeholder="the running Ollama, or a private one", **LABELLED)
+        self.model = widgets.Text(description="Model", placeholder="qwen3:4b, or else builtin", **LABELLED)
+        self.send = widgets.Button(description="Send", button_style="primary")
+        self.send.on_click(self._clicked)
+        source = random.Random(0)
+        example = "\n".join(f"Rule {number}: {prompts.filler(40, source)}" for number in range(1, 41))
+        self.prompt = widgets.Textarea(f"Today is Monday.\n{example}", layout={"width": "98%", "height": "130px"})
+        self.outcome = widgets.HTML(paragraphs(["Send it, send it again, then change a word near the top or the end."]))
+        self._stack = ExitStack()
+        atexit.register(self._stack.close)
+        self._connected: tuple[str, str] | None = None
+        super().__init__([self.host, self.model, self.send], [self.prompt, self.outcome])
+
+    def draw(self) -> None:
+        """Nothing here depends on a saved run, and nothing is sent without a click."""
+
+    def close(self) -> None:
+        self._stack.close()
+        self._connected = None
+
+    def _connect(self) -> None:
+        self.close()
+        self.outcome.value = paragraphs(["Connecting and calibrating ..."])
+        session = self._stack.enter_context(open_session(Access(self.host.value.strip() or None)))
+        model = session.choose("main", self.model.value.strip() or None)
+        if session.is_paid(model):
+            raise LabError("This endpoint may charge for tokens. Use `labutils check`, which asks first.")
+        longest, _ = environment.prompt_limit(session, "main", model, LONGEST)
+        rig = Rig(session.client, session.names["main"], model, context_for(longest, model))
+        self._calibration = calibrate(rig, enough_s=1)
+        self._trial = Trial(rig, self._calibration)
+        self._nonce, self._previous = prompts.nonce(), ""  # so that the first send is cold
+        server = session.client.server
+        self._about = f"{wording.server_name(server.kind, server.version)}, {model.name}"
+        self._connected = (self.host.value, self.model.value)
+
+    def _clicked(self, _: Any) -> None:
+        self.send.disabled = True
+        try:
+            if self._connected != (self.host.value, self.model.value):
+                self._connect()
+            self.outcome.value = paragraphs(["Sending ..."])
+            text = self.prompt.value
+            sample = self._trial.ask("live", f"{self._nonce} {text}", prompts.QUESTION)
+            self.outcome.value = paragraphs([self._about]) + explain(text, self._previous, sample, self._calibration)
+            self._previous = text
+        except LabError as error:
+            self.close()
+            self.outcome.value = paragraphs([str(error)], plots.RED)
+        finally:
+            self.send.disabled = False
+
+
+def explain(text: str, previous: str, sample: Sample, calibration: Calibration) -> str:
+    """The colours follow the edit where the server's numbers agree with it, and those numbers where they do not."""
+    reply, tokens = sample.reply, sample.prompt_tokens
+    if sample.cached_reported is not None:
+        reused = low = high = sample.cached_reported
+        count = f"{reused:,} reused (reported by the server)"
+    else:
+        assert calibration.cost
+        reused, low, high = calibration.cost.infer_cached(tokens, reply.total_s)
+        count = f"{low:,} to {high:,} reused (inferred from the time)"
+    boundary = len(commonprefix([previous, text]))
+    unchanged = tokens * boundary / max(1, len(text))
+    if (low, high) == (0, tokens):
+        count, basis = "whether any were reused cannot be told", "Colours are expected from your edit."
+    elif low - AGREEMENT * tokens <= unchanged <= high + AGREEMENT * tokens:
+        basis = "Colours are expected from your edit, and that count agrees."
+    else:
+        boundary = round(len(text) * reused / tokens)
+        basis = "Your edit would predict otherwise, so the colours follow that count, roughly."
+    timer = f"Prefill took {written(reply.prefill_s, 's')}. " if reply.prefill_s else ""
+    kept = '<span class="reused" style="background:#cfe6f5;color:black">{}</span>'
+    read = '<span class="reread" style="background:#fbd9b5;color:black;text-decoration:underline">{}</span>'
+    return (
+        paragraphs([f"{timer}You waited {written(reply.wait_s, 's')}. {tokens:,} tokens, {count}. {basis}"])
+        + f"{kept.format('reused')} {read.format('read again')}"
+        + '<div style="white-space:pre-wrap;line-height:1.4;max-height:260px;overflow:auto">'
+        + f"{kept.format(html.escape(text[:boundary]))}{read.format(html.escape(text[boundary:]))}</div>"
+    )

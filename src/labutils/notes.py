@@ -1,0 +1,108 @@
+"""What a notebook leaves for the report: verdicts, paragraphs, figures and tables. Each is also shown in place."""
+
+import html
+import io
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import pandas as pd
+from IPython.display import HTML, SVG, display
+from matplotlib import pyplot
+from matplotlib.axes import Axes
+
+from labutils import claims, store, tidy, wording
+from labutils.errors import LabError
+from labutils.schema import Block, Findings, Role
+from labutils.stats import estimate
+
+
+class Notes:
+    def __init__(self, folder: Path, name: str, findings: Findings, role: Role) -> None:
+        self.folder, self.name, self._findings = folder, _file_name(name), findings
+        self.manifest = store.read_manifest(folder)
+        if role not in self.manifest.subjects:
+            raise LabError(f"This run has no {role} model. Add depth to --only.")
+        self.model = self.manifest.subjects[role].model
+        self._save()
+
+    def _save(self) -> None:
+        store.write_findings(self.folder, self.name, self._findings)
+
+    def judge(
+        self,
+        claim_id: str,
+        values: Iterable[float],
+        *,
+        tokens: int | None = None,
+        note: str | None = None,
+        void: str | None = None,
+        superseded: bool = False,
+    ) -> None:
+        """Give a claim the verdict of its rule. `values` holds one value for each trial."""
+        claim = claims.published().claims[claim_id]
+        if claim.servers and self.manifest.server.kind not in claim.servers:
+            self.skip(claim_id, wording.needs_server(claim))
+            return
+        values = [float(value) for value in values]
+        outcome = claims.judge(
+            claim_id,
+            estimate(values),
+            tokens=None if tokens is None else int(tokens),
+            builtin=self.model.builtin,
+            superseded=superseded,
+            void=void,
+        )
+        outcome.values = values
+        outcome.notes += [note] if note else []
+        self._leave(outcome)
+
+    def skip(self, claim_id: str, why: str = wording.CUT_FOR_TIME) -> None:
+        """Record why a claim was not measured, and how it could be."""
+        self._leave(claims.not_measured(claim_id, why))
+
+    def _leave(self, outcome: claims.Outcome) -> None:
+        self._findings.claims[outcome.id] = outcome
+        self._save()
+        row = {name: html.escape(text) for name, text in wording.claim_row(outcome).items()}
+        display(
+            HTML(
+                "<p><b>{verdict}</b> <code>{id}</code>: {statement}.<br>Published: {published}. "
+                "Here: {measured} {measure}<br><i>{notes}</i></p>".format(**row)
+            )
+        )
+
+    def say(self, name: str, text: str) -> None:
+        """A paragraph of plain text, here and in the report."""
+        self._add(name, Block(kind="text", text=text))
+        display(HTML(f"<p>{html.escape(text)}</p>"))
+
+    def figure(self, name: str, ax: Axes, caption: str) -> None:
+        drawing = io.BytesIO()
+        figure = ax.get_figure(root=True)
+        assert figure is not None
+        figure.savefig(drawing, format="svg", bbox_inches="tight", metadata={"Date": None})
+        pyplot.close(figure)
+        store.write(self.folder / "figures" / f"{self.name}-{_file_name(name)}.svg", drawing.getvalue())
+        self._add(name, Block(kind="figure", text=caption))
+        display(SVG(drawing.getvalue()), HTML(f"<p><i>{html.escape(caption)}</i></p>"))
+
+    def table(self, name: str, table: pd.DataFrame, caption: str) -> None:
+        """A table, here, as a CSV file and in the report. A named index becomes its first columns."""
+        table = table.reset_index(drop=not any(table.index.names))
+        store.write(self.folder / "tables" / f"{self.name}-{_file_name(name)}.csv", tidy.csv(table))
+        header, *body = rows = tidy.printed(table)
+        self._add(name, Block(kind="table", text=caption, rows=rows))
+        display(HTML(pd.DataFrame(body, columns=header).to_html(index=False) + f"<i>{html.escape(caption)}</i>"))
+
+    def _add(self, name: str, block: Block) -> None:
+        if (earlier := self._findings.blocks.get(name)) and earlier.kind != block.kind:
+            raise LabError(f"This notebook already has a {earlier.kind} named {name!r}. Pick another name.")
+        self._findings.blocks[name] = block
+        self._save()
+
+
+def _file_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w .-]*", name):
+        raise LabError(f"{name!r} becomes a file name, so it can hold only letters, digits, spaces and . _ -")
+    return name

@@ -1,0 +1,43 @@
+"""The explorer, in a real JupyterLab, in headless Chromium."""
+
+import os
+import re
+import shutil
+import subprocess
+from contextlib import contextmanager
+
+from playwright.sync_api import sync_playwright
+
+from labutils.server import free_port
+from support.commands import start, wait_for
+
+CHROMIUM = os.environ.get("LABUTILS_CHROMIUM") or shutil.which("chromium")
+
+
+@contextmanager
+def explorer_page(workspace, height=1250):
+    log = workspace / "jupyter.log"
+    env = {name: str(workspace / ".jupyter") for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR")}
+    with log.open("w") as output:
+        lab = start(
+            "explore",
+            "--no-browser",
+            "--port",
+            free_port(),
+            cwd=workspace,
+            env=env,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+        )
+    try:
+        address = re.compile(r"http://127\.0\.0\.1:\d+/\S*token=\w+\s")
+        wait_for(lambda: address.search(log.read_text()), 60)
+        with sync_playwright() as playwright:
+            browser = playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-background-networking"])
+            page = browser.new_page(viewport={"width": 1400, "height": height})
+            page.goto(address.search(log.read_text())[0].strip())
+            page.get_by_text("Medians of").wait_for(timeout=90_000)
+            yield page
+    finally:
+        lab.terminate()
+        lab.wait()

@@ -1,0 +1,55 @@
+"""Calls the product as a user does."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+from pypdf import PdfReader
+
+from support.servers import TOOLS
+
+SMALL = ["--model", "builtin", "--tokens", "3000", "--depth", "9000", "--repeats", "2"]
+
+
+def start(*arguments, cwd, env=None, python=("-m", "labutils"), **more):
+    clean = {name: value for name, value in os.environ.items() if name not in ("OLLAMA_HOST", "MAKELEVEL")}
+    return subprocess.Popen(
+        [sys.executable, *python, *map(str, arguments)],
+        cwd=cwd,
+        env=clean | {"LABUTILS_HOME": str(TOOLS)} | (env or {}),
+        **{"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **more},
+    )
+
+
+def labutils(*arguments, expect=0, **options):
+    with start(*arguments, **options) as process:
+        out, err = process.communicate()
+    assert "Traceback" not in out + err, out + err
+    assert expect in (None, process.returncode), out + err
+    return subprocess.CompletedProcess(arguments, process.returncode, out, err)
+
+
+def claims_of(folder):
+    return {claim["id"]: claim for claim in json.loads((folder / "claims.json").read_text())}
+
+
+def pages_of(pdf):
+    return [" ".join(page.extract_text().split()) for page in PdfReader(pdf).pages]
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+
+
+def write_notebook(workspace, name, code):
+    import nbformat
+
+    parameters = nbformat.v4.new_code_cell("run_dir = None", metadata={"tags": ["parameters"]})
+    (workspace / "notebooks").mkdir(exist_ok=True)
+    notebook = nbformat.v4.new_notebook(cells=[parameters, nbformat.v4.new_code_cell(code)])
+    nbformat.write(notebook, workspace / "notebooks" / f"{name}.ipynb")

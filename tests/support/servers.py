@@ -1,0 +1,69 @@
+"""Real servers and a real pretrained model, for tests and benchmarks. They never touch the user's own Ollama."""
+
+import os
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import requests
+
+from labutils import builtin_model, server
+from labutils.clients import Endpoint
+
+ROOT = Path(__file__).parents[2]
+TOOLS = ROOT / ".labutils" / "tests"
+SMOLLM = "smollm2-135m"
+SMOLLM_SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHATML = "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>assistant\n"
+
+
+def program(package, name):
+    with mock.patch.dict(os.environ, LABUTILS_HOME=str(TOOLS)):
+        return str(server.install(package, name))
+
+
+@contextmanager
+def _serving(command, port, env):
+    with tempfile.TemporaryDirectory() as scratch:
+        log, endpoint = Path(scratch, "log"), Endpoint(f"http://127.0.0.1:{port}")
+        with server.tied_process(command, os.environ | env, log) as process:
+            server.wait_until_up(process, endpoint, log)
+            yield endpoint.url
+
+
+def ollama(home=TOOLS / "home", **env):
+    port = server.free_port()
+    home.mkdir(parents=True, exist_ok=True)
+    env |= {"OLLAMA_HOST": f"127.0.0.1:{port}", "HOME": str(home), "OLLAMA_MODELS": str(home / "models")}
+    return _serving([program("ollama", "ollama"), "serve"], port, env)
+
+
+def llama_server(model, *flags):
+    port = server.free_port()
+    command = [program("llama.cpp", "llama-server"), "-m", str(model), "--port", str(port), *flags]
+    return _serving(command, port, {})
+
+
+def builtin_gguf():
+    TOOLS.mkdir(parents=True, exist_ok=True)
+    return builtin_model.write(TOOLS / "builtin.gguf")
+
+
+def model_names(url):
+    return sorted(model["name"] for model in requests.get(f"{url}/api/tags").json()["models"])
+
+
+def import_smollm(url):
+    """Returns the GGUF file that Ollama converts it to. That import is gone from Ollama 0.34.1."""
+    if f"{SMOLLM}:latest" not in model_names(url):
+        from huggingface_hub import snapshot_download
+
+        folder = TOOLS / "smollm"
+        snapshot_download(SMOLLM_SOURCE, local_dir=folder, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        (folder / "Modelfile").write_text(f'FROM .\nTEMPLATE """{CHATML}"""\n')
+        env = os.environ | {"OLLAMA_HOST": url}
+        subprocess.run([program("ollama", "ollama"), "create", SMOLLM], cwd=folder, env=env, check=True)
+    modelfile = requests.post(f"{url}/api/show", json={"model": SMOLLM}).json()["modelfile"]
+    return Path(next(line[5:] for line in modelfile.splitlines() if line.startswith("FROM ")))

@@ -1,0 +1,108 @@
+import re
+import shutil
+
+import pandas as pd
+import pytest
+from playwright.sync_api import expect
+
+from labutils import load_run
+from labutils.explorer import Explorer
+from labutils.explorer.browse import SIGNALS
+from labutils.stats import written
+from support import fakes
+from support.browser import CHROMIUM, explorer_page
+from support.servers import ROOT
+
+
+@pytest.fixture
+def workspace(finished_run, tmp_path, monkeypatch):
+    shutil.copytree(finished_run, tmp_path / "data/runs/mine")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="needs chromium on the PATH, or LABUTILS_CHROMIUM")
+def test_in_jupyterlab_a_slider_and_a_switch_of_runs_change_the_numbers(workspace):
+    with explorer_page(workspace) as page:
+        for name, folder in [("mine", workspace / "data/runs/mine"), ("reference", ROOT / "data/reference")]:
+            page.locator("select[multiple]").select_option(name)
+            cold = load_run(folder).experiment("cold_then_warm").query("case == 'A: cold'").prefill_s.median()
+            expect(page.locator(".widget-html table").first).to_contain_text(written(cold))
+
+        page.get_by_role("tab", name="What if").click()
+        summary = page.locator("table", has_text="seconds waited")
+        expect(summary).to_contain_text("92.0%")
+        page.locator(".widget-slider", has_text="Break position").locator(".noUi-handle").press("Home")
+        expect(summary).not_to_contain_text("92.0%")
+        before = summary.inner_text()
+        page.locator("select[multiple]").select_option("mine")
+        expect(summary).not_to_have_text(before, use_inner_text=True)
+
+        expect(page.locator(".jp-CodeCell .jp-InputPrompt").last).to_have_text("[2]:")
+        assert page.locator("[data-mime-type='application/vnd.jupyter.stderr']").count() == 0
+
+
+def test_every_experiment_and_signal_draws_or_says_why_not(workspace):
+    explorer = Explorer()
+    browse = explorer.browse
+    assert explorer.picker.value == ("mine",)
+    explorer.picker.value = ("mine", "reference")
+    assert len(browse.experiment.options) >= 12
+    browse.log_x.value = True
+    for browse.experiment.value in browse.experiment.options:
+        for browse.signal.value in SIGNALS.values():
+            assert bool(browse.message.value) == (browse.signal.value == "cached_reported")  # Ollama 0.24 has none
+
+
+def test_exports_hold_the_filtered_and_sorted_samples(workspace):
+    browse = Explorer().browse
+    browse.experiment.value = "three_conversations"
+    browse.case.value, browse.sort.value, browse.descending.value = "rewrites", "wait_s", True
+    browse.export_csv.click()
+    browse.export_png.click()
+    table = pd.read_csv(next(workspace.glob("reports/exports/*.csv")))
+    assert len(table) == 100 and set(table.case) == {"rewrites"} and table.wait_s.is_monotonic_decreasing
+    assert next(workspace.glob("reports/exports/*.png")).read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_broken_run_hides_the_old_numbers(workspace):
+    (workspace / "data/runs/<b>odd.zip").write_text("not a zip")
+    explorer = Explorer()
+    explorer.picker.value = ("mine",)
+    explorer.picker.value = ("<b>odd.zip",)
+    assert "&lt;b&gt;odd.zip is neither" in explorer.about.value
+    assert explorer.browse.widget.children[-1].layout.display == "none"
+
+
+def test_what_if_marks_extrapolation(workspace):
+    explorer = Explorer()
+    explorer.tabs.selected_index = 1
+    panel = explorer.what_if
+    assert "Extrapolating" in panel.summary.value
+    panel.sliders["head"].value, panel.sliders["length"].value = 1000, 5000
+    assert "Extrapolating" not in panel.summary.value
+
+
+def reused_share(live, text):
+    live.prompt.value = text
+    live.send.click()
+    reused, reread = (
+        re.findall(f'class="{kind}"[^>]*>([^<]*)', live.outcome.value)[-1] for kind in ("reused", "reread")
+    )
+    return len(reused) / len(reused + reread)
+
+
+def test_live_colours_follow_what_the_server_did(workspace, ollama):
+    live = Explorer().live
+    text = live.prompt.value * 3
+    live.host.value, live.model.value = ollama, "builtin"
+    try:
+        assert reused_share(live, text) < 0.5
+        assert reused_share(live, f"{text} <script>") > 0.9 and "<script>" not in live.outcome.value
+        assert "inferred from the time" in live.outcome.value
+        assert reused_share(live, f"X{text}") < 0.5
+        with fakes.serving(fakes.hosted("forgetful", lambda total, _: fakes.deepseek_usage(total, 0))) as url:
+            live.host.value, live.model.value = url, ""
+            assert reused_share(live, text) == reused_share(live, text) == 0
+    finally:
+        live.close()

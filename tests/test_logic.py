@@ -1,0 +1,182 @@
+"""Statistics, verdicts, prompts, the cost model and the plan."""
+
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import scipy.stats
+from hypothesis import given
+from hypothesis import strategies as st
+
+from labutils import claims, environment, machine, plan, prompts, whatif
+from labutils.clients import ModelInfo
+from labutils.cost import CostModel
+from labutils.errors import LabError
+from labutils.fingerprint import fingerprint
+from labutils.privacy import scrub
+from labutils.schema import Calibration
+from labutils.stats import contrast, estimate, written
+
+SIZER = prompts.Sizer(smallest=30, per_message=5, per_word=1, per_character=0.6)
+COST = CostModel(a=0.04, b=2e-3, c=3e-8, d=1e-6, longest=13_220)  # about the article's machine
+
+
+@given(st.integers(1, 200))
+def test_the_interval_is_the_narrowest_that_covers_95_percent(n):
+    result = estimate(range(n))
+
+    def coverage(outside):
+        return 1 - 2 * scipy.stats.binom.cdf(outside, n, 0.5)
+
+    assert result.low + result.high == n - 1
+    if n < 6:
+        assert (result.low, result.spread) == (0, "range" if n > 1 else "single value")
+    else:
+        assert coverage(result.low) >= 0.95 > coverage(result.low + 1)
+
+
+@given(st.integers(6, 14), st.integers(6, 14), st.integers(0, 99))
+def test_a_contrast_ends_where_the_rank_test_starts_to_reject(m, n, seed):
+    first, second = (np.random.default_rng([seed, size, which]).normal(size=size) for which, size in enumerate((m, n)))
+    result = contrast(first, second, as_ratio=False)
+    for shift, inside in [(result.low + 1e-9, True), (result.low - 1e-9, False), (result.high + 1e-9, False)]:
+        assert (scipy.stats.mannwhitneyu(first - shift, second, method="exact").pvalue > 0.05) == inside
+
+
+@pytest.mark.parametrize(
+    ("value", "unit", "text"),
+    [
+        (761.4, "×", "761×"),
+        (13220, "", "13,220"),
+        (0.0420, "s", "0.0420 s"),
+        (0.982, "%", "98.2%"),
+        (99.96, "", "100"),
+        (0, "%", "0%"),
+        (-1.234, "", "-1.23"),
+    ],
+)
+def test_numbers_are_written_plainly(value, unit, text):
+    assert written(value, unit) == text
+
+
+@pytest.mark.parametrize(
+    ("claim", "values", "context", "verdict"),
+    [
+        ("speedup", [381, 900], {}, "reproduced"),
+        ("speedup", [380, 900], {}, "same_effect"),
+        ("speedup", [800], {"builtin": True}, "same_effect"),
+        ("speedup", [800], {"tokens": 3000}, "same_effect"),
+        ("speedup", [9, 900], {}, "inconclusive"),
+        ("speedup", [2], {}, "inconclusive"),
+        ("speedup", [0.9, 1.9], {"tokens": 3000}, "not_reproduced"),
+        ("head-break", [0.85, 1.1], {"builtin": True}, "reproduced"),
+        ("head-break", [1.0], {"void": "no hit"}, "inconclusive"),
+        ("head-break", [0.49], {}, "not_reproduced"),
+        ("tail-edit", [0.05], {}, "reproduced"),
+        ("tail-edit", [0.01, 0.25], {}, "same_effect"),
+        ("tail-edit", [0.5], {}, "inconclusive"),
+        ("prefill-2.7x", [2.2, 3.3], {}, "reproduced"),
+        ("prefill-2.7x", [2.7, 3.4], {}, "same_effect"),
+        ("prefill-2.7x", [1.1], {}, "not_reproduced"),
+        ("depth-128k", [600], {"tokens": 130_000}, "same_effect"),
+        ("depth-128k", [9], {"tokens": 130_000}, "not_reproduced"),
+        ("depth-128k", [9], {"tokens": 4000}, "inconclusive"),
+        ("energy-2x", [2], {"tokens": 50_000}, "same_effect"),
+        ("duration-only-signal", [1], {"superseded": True}, "outdated"),
+        ("duration-only-signal", [1], {}, "not_reproduced"),
+    ],
+)
+def test_verdicts_follow_the_rules(claim, values, context, verdict):
+    assert claims.judge(claim, estimate(values), **context).verdict == verdict
+
+
+@given(st.lists(st.integers(5, 400), min_size=2, max_size=8), st.floats(0.05, 0.95))
+def test_an_edit_keeps_the_size_and_breaks_the_prefix_where_asked(lengths, share):
+    texts = [prompts.filler(words, random.Random(words)) for words in lengths]
+    at = round(share * SIZER.size(texts))
+    edited = SIZER.edit(texts, at)
+    assert edited != texts and SIZER.size(edited) == SIZER.size(texts)
+    assert abs(SIZER.shared(texts, edited) - at) <= SIZER.smallest
+    assert SIZER.shared(texts, [*texts, "a", "b"]) == SIZER.size(texts)
+    assert SIZER.shared(texts, [f"X{texts[0]}", *texts[1:]]) == 0
+
+
+@given(st.integers(0, 99))
+def test_the_cost_model_is_recovered_and_its_inverse_holds_the_truth(seed):
+    rng = np.random.default_rng(seed)
+    total = rng.integers(2000, 30_000, 60)
+    cached = (total * rng.random(60)).astype(int)
+    fitted = CostModel.fit(cached, total, COST.seconds(cached, total) * rng.normal(1, 0.01, 60))
+    assert fitted.seconds(0, 25_000) == pytest.approx(COST.seconds(0, 25_000), rel=0.03)
+    _, low, high = fitted.infer_cached(20_000, COST.seconds(15_000, 20_000))
+    assert 14_000 < low <= 15_000 <= high < 16_000
+
+
+def test_a_flat_time_gives_no_count():
+    assert CostModel.fit([0, 500, 999], 1000, [1.0, 1.02, 0.99]).infer_cached(1000, 1.0)[1:] == (0, 1000)
+
+
+def test_the_presets_are_the_articles_cases():
+    turns = {name: whatif.predict(COST, scenario) for name, scenario in whatif.PRESETS.items()}
+    for name, rate in [("97% cached", 0.97), ("92% cached", 0.92)]:
+        assert turns[name].cached_expected.sum() / turns[name].prompt_tokens.sum() == pytest.approx(rate, abs=5e-4)
+    early, late = (turns[f"Break at turn {turn}"] for turn in (2, 200))
+    assert list(early.turn[early.broken]) == [2] and list(late.turn[late.broken]) == [200]
+    assert late.predicted_s.iloc[-1] == pytest.approx(COST.seconds(0, 82_690))
+    assert list(late.extrapolated) == list(late.prompt_tokens > 13_220)
+
+
+def planned(minutes):
+    calibration = Calibration(sizer=SIZER, counts_new_only=False, reports_cached=False, has_timer=True, cost=COST)
+    return plan.make_plan(list(plan.WORK), plan.Scale(), dict.fromkeys(["main", "depth"], calibration), 60 * minutes)
+
+
+@given(st.integers(3, 150))
+def test_the_plan_fits_and_cuts_sweeps_then_repeats_then_sizes(minutes):
+    steps, cuts = planned(minutes)
+    speedup = steps["01_speedup"].parameters
+    assert sum(step.seconds for step in steps.values()) <= 60 * minutes
+    smaller = speedup["tokens"] < plan.TOKENS or steps["03_depth"].parameters["depth"] < plan.DEPTH
+    assert not smaller or speedup["repeats"] == 1
+    assert speedup["repeats"] == plan.REPEATS or speedup["sweep_repeats"] == speedup["side_repeats"] == 0
+    assert bool(cuts) == (speedup["sweep_repeats"] < 3)
+
+
+def test_a_budget_that_nothing_fits_is_refused():
+    with pytest.raises(LabError, match="--minutes"):
+        planned(0.1)
+
+
+@given(st.integers(5, 40))
+def test_prompts_are_held_to_the_free_memory(free_gib):
+    qwen = ModelInfo(
+        name="q", context=262_144, weights_bytes=2_500_000_000, kv_bytes_per_token=147_456, stores_prompts=True
+    )
+    session = SimpleNamespace(spare_memory=lambda *_: free_gib * machine.GIB)
+    limit, cause = environment.prompt_limit(session, "depth", qwen, 130_000)
+    assert machine.memory_needed(qwen, limit) <= free_gib * machine.GIB
+    assert (limit == 130_000) == (free_gib >= 30) == (not cause)  # 18 for the cache, 8 stored, 2.3 of weights
+
+
+def test_a_trials_key_follows_its_code_and_what_it_names():
+    def made(word, size=1):
+        def helper():
+            return word
+
+        def trial(size=size):
+            return helper(), size
+
+        return fingerprint(trial)
+
+    assert made("a") == made("a")
+    assert len({made("a"), made("b"), made(["a"]), made("a", size=2)}) == 4
+    with pytest.raises(LabError, match="unnoticed"):
+        made(object())
+
+
+def test_outside_text_loses_paths_names_and_addresses(monkeypatch):
+    monkeypatch.setenv("LOGNAME", "alice")
+    said = "alice/tuned at http://box.lan:11434. Could not open /Users/bob/My Models/x.gguf on box.lan"
+    assert scrub(said, "box.lan") == "[name]/tuned at [address]. Could not open .../x.gguf on [name]"
+    assert scrub("hf.co/unsloth/Qwen3-4B:Q4_K_M") == "hf.co/unsloth/Qwen3-4B:Q4_K_M"

@@ -1,0 +1,145 @@
+"""Opening, reporting and comparing runs, whole or damaged."""
+
+import json
+import re
+import shutil
+import zipfile
+
+import pandas as pd
+import pytest
+from matplotlib import pyplot
+
+from labutils import compare, load_run, plots, tidy
+from labutils.errors import LabError
+from support.commands import claims_of, labutils, pages_of
+from support.servers import ROOT
+
+REFERENCE = ROOT / "data" / "reference"
+
+
+def zipped(folder, target):
+    """As macOS's Finder does it, and with a member that tries to leave the folder."""
+    with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as archive:
+        for file in folder.rglob("*"):
+            archive.write(file, file.relative_to(folder.parent))
+        archive.writestr(f"__MACOSX/{folder.name}/._run.json", b"\0")
+        archive.writestr("../escaped.py", "raise SystemExit")
+    return target
+
+
+def test_a_zip_opens_as_its_folder_does_and_nothing_is_unpacked(run_copy, tmp_path):
+    archive = zipped(run_copy, tmp_path / "friend.zip")
+    pd.testing.assert_frame_equal(load_run(archive).samples, load_run(run_copy).samples)
+    labutils("report", archive, cwd=tmp_path)
+    assert pages_of(tmp_path / "reports/friend.pdf") == pages_of(run_copy / "report.pdf")
+    assert not list(tmp_path.parent.rglob("escaped.py"))
+    archive.write_bytes(archive.read_bytes()[:-200])
+    with pytest.raises(LabError, match="whole zip"):
+        load_run(archive)
+
+
+def drop_line(text):
+    return "".join(
+        line for line in text.splitlines(keepends=True) if '"cold_then_warm"' not in line or '"repeat":0' in line
+    )
+
+
+DAMAGE = {
+    "a lost line": ("trials.jsonl", drop_line),
+    "an edited number": (
+        "trials.jsonl",
+        lambda text: re.sub(r'("cold_then_warm".*?"A: cold".*?"prefill_s":)', r"\g<1>9", text, count=1),
+    ),
+    "a cut-off file": ("trials.jsonl", lambda text: text[: text.rindex('"cold_then_warm"')]),
+    "no trials": ("trials.jsonl", None),
+    "cut-off findings": ("findings/01_speedup.json", lambda text: text[:100]),
+    "no findings": ("findings/01_speedup.json", None),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damage_is_named_and_never_changes_a_number(run_copy, capsys, damage):
+    whole = load_run(run_copy)
+    name, change = DAMAGE[damage]
+    file = run_copy / name
+    file.write_text(change(file.read_text())) if change else file.unlink()
+    run = load_run(run_copy)
+    assert "01_speedup is missing" in capsys.readouterr().out
+    assert run.outcomes["speedup"].verdict == "not_measured" and "cold_then_warm" not in set(run.samples.experiment)
+    assert all(outcome.measured in (None, whole.outcomes[name].measured) for name, outcome in run.outcomes.items())
+
+
+def test_line_endings_and_blank_lines_change_nothing(run_copy):
+    whole = load_run(run_copy).samples
+    file = run_copy / "trials.jsonl"
+    file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n\r\n"))
+    pd.testing.assert_frame_equal(load_run(run_copy).samples, whole)
+
+
+def test_a_newer_format_or_no_manifest_is_refused(run_copy):
+    (run_copy / "run.json").write_text(json.dumps({"format": 2}))
+    with pytest.raises(LabError, match=r"format 2.*Upgrade"):
+        load_run(run_copy)
+    (run_copy / "run.json").unlink()
+    with pytest.raises(LabError, match=r"no run\.json"):
+        load_run(run_copy)
+
+
+def test_a_missing_figure_is_named_in_the_report(run_copy, tmp_path):
+    (run_copy / "figures/03_depth-curve.svg").unlink()
+    labutils("report", run_copy, "--out", "out.pdf", cwd=tmp_path)
+    assert "03_depth-curve.svg is gone" in pages_of(tmp_path / "out.pdf")[0]
+
+
+def test_a_run_of_format_1_opens_whole():
+    """The zip is frozen: every later release must read it."""
+    archive = ROOT / "tests/data/format-1.zip"
+    run = load_run(archive)
+    stored = json.loads((run.folder / "claims.json").read_text())
+    assert not run.missing and len(run.findings) == 7
+    assert len(run.requests) == len((run.folder / "tables/samples.csv").read_text().splitlines()) - 1
+    for claim in stored:
+        assert (run.outcomes[claim["id"]].verdict, run.outcomes[claim["id"]].measured) == (
+            claim["verdict"],
+            claim["measured"],
+        )
+
+
+def test_with_no_run_of_ones_own_the_report_is_the_references(tmp_path):
+    labutils("report", cwd=tmp_path)
+    assert pages_of(tmp_path / "reports/reference.pdf") == pages_of(ROOT / "reports/reference.pdf")
+    files = [*REFERENCE.rglob("*"), ROOT / "reports/reference.pdf"]
+    assert sum(file.stat().st_size for file in files) < 5_000_000
+    assert claims_of(REFERENCE)["depth-128k"]["tokens"] > 128_000
+
+
+def test_every_column_is_documented():
+    manual = (ROOT / "docs/formats.md").read_text()
+    run = load_run(REFERENCE)
+    assert set(tidy.COLUMNS) <= set(run.samples)
+    assert [name for name in [*run.samples, *run.trials, *run.claims] if f"`{name}`" not in manual] == []
+
+
+@pytest.mark.parametrize("name", [name for name, value in vars(plots).items() if hasattr(value, "__wrapped__")])
+def test_every_plot_takes_a_whole_run_and_an_axes(finished_run, name):
+    figure, ax = pyplot.subplots()
+    assert getattr(plots, name)(load_run(finished_run).samples, ax=ax) is ax
+    assert ax.lines and ax.get_xlabel() and re.search(r"\d", ax.get_title("left"))
+    pyplot.close(figure)
+
+
+def test_a_comparison_gives_intervals_and_says_what_else_differs(finished_run, tmp_path):
+    twin = shutil.copytree(REFERENCE, tmp_path / "twin")
+    labutils("report", REFERENCE, zipped(twin, tmp_path / "twin.zip"), "--out", "same.pdf", cwd=tmp_path)
+    same = " ".join(pages_of(tmp_path / "same.pdf"))
+    assert "Nothing that was recorded" in same and "no clear difference" in same and "95% interval" in same
+    labutils("report", REFERENCE, finished_run, twin, "--out", "three.pdf", cwd=tmp_path)
+    three = " ".join(pages_of(tmp_path / "three.pdf"))
+    assert "smollm2" in three and "measured at different sizes" in three and "too few trials" in three
+
+
+def test_a_planted_slowdown_is_recovered():
+    cold = compare.quantities(load_run(REFERENCE))["Cold read"]
+    slower = compare.Measured([3 * value for value in cold.values], "s", cold.tokens)
+    change, unit = compare.difference(slower, cold)
+    assert unit == "×" and 1 < change.low <= 3 <= change.high and change.value == pytest.approx(3)
