@@ -65,7 +65,7 @@ def test_a_key_goes_only_over_https_or_loopback(monkeypatch):
     for host, key, headers in [("box.example", "KEY", []), ("127.0.0.1.example", None, ["X-Api-Key: sk-secret"])]:
         with pytest.raises(LabError, match="HTTPS or loopback"):
             Endpoint.named(host, key, headers)
-    with pytest.raises(LabError, match="^(?!.*sk-secret)"):
+    with pytest.raises(LabError, match=r"^(?!.*sk-secret)"):
         Endpoint.named("localhost", "sk-secret")
 
 
@@ -177,9 +177,9 @@ def test_a_cold_request_that_the_server_calls_cached_is_rejected():
 )
 def test_each_shape_of_overflow_is_named(said):
     usual = fakes.ollama_era("0.33.0", None)
-    with fakes.serving(lambda request: (400, {"error": said}) if request.chat else usual(request)) as url:
-        with pytest.raises(LabError, match="longer than the server's context"):
-            connect(Endpoint(url)).chat("any", HELLO, 2048)
+    refusing = fakes.serving(lambda request: (400, {"error": said}) if request.chat else usual(request))
+    with refusing as url, pytest.raises(LabError, match="longer than the server's context"):
+        connect(Endpoint(url)).chat("any", HELLO, 2048)
 
 
 @pytest.mark.skipif(not TEST_DATA.is_dir(), reason="LABUTILS_TEST_DATA does not name the folder of recorded replies")

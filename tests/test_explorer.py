@@ -49,8 +49,9 @@ def test_every_experiment_and_signal_draws_or_says_why_not(workspace):
     explorer.picker.value = ("mine", "reference")
     assert len(browse.experiment.options) >= 12
     browse.log_x.value = True
-    for browse.experiment.value in browse.experiment.options:
-        for browse.signal.value in SIGNALS.values():
+    for experiment in browse.experiment.options:
+        for signal in SIGNALS.values():
+            browse.experiment.value, browse.signal.value = experiment, signal
             assert bool(browse.message.value) == (browse.signal.value == "cached_reported")  # Ollama 0.24 has none
 
 

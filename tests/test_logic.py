@@ -117,6 +117,10 @@ def test_a_flat_time_gives_no_count():
     assert CostModel.fit([0, 500, 999], 1000, [1.0, 1.02, 0.99]).infer_cached(1000, 1.0)[1:] == (0, 1000)
 
 
+def test_a_time_past_any_miss_gives_no_count():
+    assert COST.infer_cached(1000, 2 * COST.seconds(0, 1000))[1:] == (0, 1000)
+
+
 def test_the_presets_are_the_articles_cases():
     turns = {name: whatif.predict(COST, scenario) for name, scenario in whatif.PRESETS.items()}
     for name, rate in [("97% cached", 0.97), ("92% cached", 0.92)]:

@@ -120,7 +120,14 @@ def test_every_column_is_documented():
     assert [name for name in [*run.samples, *run.trials, *run.claims] if f"`{name}`" not in manual] == []
 
 
-@pytest.mark.parametrize("name", [name for name, value in vars(plots).items() if hasattr(value, "__wrapped__")])
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name, value in vars(plots).items()
+        if hasattr(value, "__wrapped__") and value.__module__ == plots.__name__
+    ],
+)
 def test_every_plot_takes_a_whole_run_and_an_axes(finished_run, name):
     figure, ax = pyplot.subplots()
     assert getattr(plots, name)(load_run(finished_run).samples, ax=ax) is ax

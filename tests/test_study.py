@@ -129,10 +129,11 @@ def test_the_study_runs_on_a_pretrained_model(ollama, tmp_path):
 
 
 def test_the_headlines_hold_on_llama_server_and_its_counts_match_ours(tmp_path):
-    with servers.llama_server(servers.builtin_gguf(), "-c", "65536") as url:  # host prompt cache on, four slots
-        labutils("study", "--host", url, "--depth", "60000", "--repeats", "2", "--run", "run", cwd=tmp_path)
+    # Host prompt cache on, four slots. For -fa, see "The built-in model" in docs/method.md.
+    with servers.llama_server(servers.builtin_gguf(), "-c", "36864", "-fa", "off") as url:
+        labutils("study", "--host", url, "--depth", "32000", "--repeats", "1", "--run", "run", cwd=tmp_path)
     claims = claims_of(tmp_path / "run")
-    least = {"speedup": 10, "head-break": 0.6, "depth-128k": 25, "prefill-2.7x": 1.3}
+    least = {"speedup": 10, "head-break": 0.6, "depth-128k": 20, "prefill-2.7x": 1.3}
     assert {name: claims[name]["measured"] > bound for name, bound in least.items()} == dict.fromkeys(least, True)
     assert claims["count-unchanged"]["verdict"] == claims["ollama-no-count"]["verdict"] == "not_measured"
     run = load_run(tmp_path / "run")

@@ -46,8 +46,9 @@ class CostModel(msgspec.Struct, frozen=True):
         """The cached tokens that explain a time: best guess, low and high. All of 0 to `total` if time cannot tell."""
         grid = np.linspace(total, 0, 512)
         times = self.seconds(grid, total)
-        if times[-1] < 2 * times[0]:
-            return total // 2, 0, total
         margin = max(self.error, MIN_ERROR) * (seconds + self.slack_s)
         guess, low, high = np.interp([seconds, seconds + margin, seconds - margin], times, grid)
+        # A hit is no quicker than a miss, or this took longer than any miss should.
+        if times[-1] < 2 * times[0] or seconds - margin > times[-1]:
+            return round(guess), 0, total
         return round(guess), int(low), int(np.ceil(high))

@@ -47,8 +47,6 @@ def launch(runs: Sequence[Path], port: int, browser: bool) -> NoReturn:
         *(sys.executable, "-m", "jupyterlab", f"--port={port}", "--expose-app-in-browser"),
         f"--LabApp.templates_dir={pages}",
         "--LabApp.default_url=/lab/tree/notebooks/explore.ipynb",
-        "--LabApp.news_url=",
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
         *([] if browser else ["--no-browser"]),
         *(["--allow-root"] if os.geteuid() == 0 else []),
     ]

@@ -111,7 +111,8 @@ def cases(samples: pd.DataFrame, ax: Axes) -> None:
         share = tables.ratio(samples, "D: X at the head", "A: cold").median()
         title = f"One character at the head costs {written(share, '%')} of a cold read"
     else:
-        title = f"“{names[0]}” takes {written(tables.ratio(samples, names[0], names[-1]).median(), '×')} as long as “{names[-1]}”"
+        times = written(tables.ratio(samples, names[0], names[-1]).median(), "×")
+        title = f"“{names[0]}” takes {times} as long as “{names[-1]}”"
     _label(ax, title, _seconds(samples))
 
 

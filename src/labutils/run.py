@@ -182,7 +182,7 @@ class Run(Notes):
             conditions = trial.watch.stop()
             rig.check_context()
             for sample in trial.samples:
-                sample.tags = tidy.plain(sample.tags)
+                sample.tags = tidy.plain(sample.tags, taken=parameters)
             return TrialRecord(
                 key=key,
                 notebook=self.name,

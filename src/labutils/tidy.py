@@ -41,10 +41,10 @@ COLUMNS = {
 }
 
 
-def plain(values: dict[str, Any]) -> dict[str, Any]:
+def plain(values: dict[str, Any], taken: Iterable[str] = ()) -> dict[str, Any]:
     """A trial's parameters or a request's tags, as they will come back from disk."""
-    if taken := sorted(values.keys() & COLUMNS.keys()):
-        raise LabError(f"{taken[0]!r} is already a column of the samples. Give yours another name.")
+    if clashing := sorted(values.keys() & {*COLUMNS, *taken}):
+        raise LabError(f"{clashing[0]!r} is already a column of the samples. Give yours another name.")
 
     def unwrap(value: Any) -> Any:
         if isinstance(value, np.generic | np.ndarray | range):

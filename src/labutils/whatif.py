@@ -9,6 +9,7 @@ from labutils import tables
 from labutils.cost import CostModel
 from labutils.errors import LabError
 
+SHORTEST_TURN = 30
 # Experiments that send one plain request at a time to a loaded model.
 _FITTED = ("cold_then_warm", "lengths_swept", "cases_a_to_e", "one_edit_swept", "grow_and_break", "three_conversations")
 
@@ -25,7 +26,7 @@ class Scenario:
 
 PRESETS = {
     "97% cached": Scenario(),
-    "92% cached": Scenario(first_break=2, break_every=1, position=0.949),
+    "92% cached": Scenario(first_break=2, break_every=1, position=0.9485),
     "Break at turn 2": Scenario(length=82_690, first_break=2),
     "Break at turn 200": Scenario(length=82_690, first_break=200),
 }
@@ -34,6 +35,8 @@ PRESETS = {
 def fit_waiting(samples: pd.DataFrame, model: str) -> CostModel:
     """A model of the caller's wait, from a run's samples of that model."""
     usable = samples[(samples.model == model) & samples.experiment.isin(_FITTED)]
+    # Engines have a quicker path for a token or two, which says nothing about a turn.
+    usable = usable[usable.prompt_tokens - tables.cached(usable)[0] >= SHORTEST_TURN]
     if len(usable) < 6:
         raise LabError(f"This run has too few samples of {model} to fit a cost model. Run the whole study.")
     return tables.cost_model(usable, "wait_s")

@@ -48,6 +48,9 @@ class Http:
         self.endpoint = endpoint
         self._session = requests.Session()
         self._session.headers.update({"Accept-Encoding": "identity", **endpoint.headers})
+        if endpoint.url.startswith("http://"):
+            # llama-server closes the connection after a stream, in a race with the next request on it.
+            self._session.headers["Connection"] = "close"
         self._session.trust_env = not endpoint.is_loopback  # a proxy has no place in a local timing
         self._session.auth = lambda request: request  # or requests would send a login from ~/.netrc
 

@@ -8,6 +8,7 @@ from os.path import commonprefix
 from typing import Any
 
 import ipywidgets as widgets
+import msgspec
 
 from labutils import environment, plots, prompts, wording
 from labutils.calibration import calibrate
@@ -19,6 +20,7 @@ from labutils.stats import written
 from labutils.trial import Rig, Trial, context_for
 
 LONGEST = 8_000
+BROWSER_NOISE = 0.25  # the browser and JupyterLab share the machine with the server
 AGREEMENT = 0.1  # of the prompt; characters map onto tokens only roughly
 
 
@@ -85,7 +87,8 @@ def explain(text: str, previous: str, sample: Sample, calibration: Calibration) 
         count = f"{reused:,} reused (reported by the server)"
     else:
         assert calibration.cost
-        reused, low, high = calibration.cost.infer_cached(tokens, reply.total_s)
+        cost = msgspec.structs.replace(calibration.cost, error=max(calibration.cost.error, BROWSER_NOISE))
+        reused, low, high = cost.infer_cached(tokens, reply.total_s)
         count = f"{low:,} to {high:,} reused (inferred from the time)"
     boundary = len(commonprefix([previous, text]))
     unchanged = tokens * boundary / max(1, len(text))

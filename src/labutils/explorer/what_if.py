@@ -18,7 +18,7 @@ class WhatIf(Panel):
         def slider(name: str, low: int, high: int, step: int = 1) -> widgets.IntSlider:
             return widgets.IntSlider(min=low, max=high, step=step, description=name, readout_format=",d", **look)
 
-        look: dict[str, Any] = {"layout": {"width": "450px"}, "style": {"description_width": "190px"}}
+        look: dict[str, Any] = {"layout": {"width": "460px"}, "style": {"description_width": "205px"}}
         self.sliders = {
             "length": slider("Conversation length (tokens)", 1_000, 260_000, 10),
             "head": slider("First request (tokens)", 100, 50_000, 10),
@@ -26,7 +26,7 @@ class WhatIf(Panel):
             "first_break": slider("First break at turn (0: none)", 0, 400),
             "break_every": slider("Then every N turns (0: never)", 0, 200),
             "position": widgets.FloatSlider(
-                max=1, step=0.001, description="Break position (0%: head)", readout_format=".1%", **look
+                max=1, step=0.0005, description="Break position (0%: head)", readout_format=".1%", **look
             ),
         }
         self.model = widgets.Dropdown(description="Model", **LABELLED)
@@ -59,7 +59,7 @@ class WhatIf(Panel):
 
         sent, seconds = turns.prompt_tokens.sum(), [turns.predicted_s.sum(), turns.clean_predicted_s.sum()]
         table = {
-            "": [f"with {turns.broken.sum()} breaks in {len(turns)} turns", "with no break"],
+            "": [f"breaks in {turns.broken.sum()} of {len(turns)} turns", "no break"],
             "hit rate, expected": [f"{turns[name].sum() / sent:.1%}" for name in turns.filter(like="cached_expected")],
             "seconds waited, predicted": seconds,
             "÷ no break": [f"{written(total / seconds[1])}×" for total in seconds],
