@@ -46,7 +46,8 @@ def _detect(http: Http) -> Client:
             plain_python = response.headers.get("Server", "").startswith("BaseHTTP")
         listed = (http.find(f"{api}/models") or {}).get("data")
         if isinstance(listed, list):
-            owner = listed[0].get("owned_by") if listed else None
+            owners = {model.get("owned_by") for model in listed}
+            owner = "a gateway" if len(owners) > 1 else next(iter(owners), None)
             kind = _KIND_BY_OWNER.get(owner or "", "mlx-lm" if plain_python and not owner else "openai")
             if kind in _VERSION_AT:
                 path, field = _VERSION_AT[kind]

@@ -6,6 +6,7 @@ from labutils.clients.base import Client, Http, Json, ModelInfo, OnToken, timed_
 from labutils.clients.usage import Reply
 
 MLX_LOADED_MODEL = "default_model"
+_CONTEXT_FIELDS = ["max_model_len", "loaded_context_length", "context_length", "context_window"]
 
 
 def openai_chat(http: Http, url: str, model: str, messages: list[Json], max_tokens: int, on_token: OnToken) -> Reply:
@@ -44,7 +45,7 @@ class OpenAI(Client):
         info = ModelInfo(
             name=name,
             engine=self.server.kind,
-            context=listed.get("max_model_len") or listed.get("loaded_context_length") or listed.get("context_length"),
+            context=next(filter(None, map(listed.get, _CONTEXT_FIELDS)), None),
         )
         if self.server.kind == "llama-server":
             props = self.http.find(f"{self.url.removesuffix('/v1')}/props") or {}

@@ -1,0 +1,39 @@
+"""Cached counts inferred from time, against llama-server's true ones, which the inference never sees."""
+
+import random
+from statistics import median
+
+from labutils.calibration import count_tokens
+from labutils.cost import CostModel
+from labutils.links import Link
+from labutils.prompts import QUESTION
+from labutils.session import Access, open_session
+from labutils.trial import Trial
+from support import servers
+
+TOKENS, FITTED, TESTED = 1_500, 9, 100
+
+with servers.ollama() as url:
+    gguf = servers.import_smollm(url)
+with servers.llama_server(gguf, "-c", "4096", "-np", "1") as url, open_session(Access(url)) as session:
+    rig = Link.to(session, "main", session.choose("main", None)).rig(TOKENS)
+    trial = Trial(rig, count_tokens(rig, article=False))
+    texts = [trial.fresh_prompt(TOKENS), QUESTION]
+
+    def edited(share):
+        texts[:] = trial.edit(texts, round(share * TOKENS))
+        return trial.ask("edited", *texts)
+
+    # As many requests to fit on as 05_cache_visibility has.
+    fitted = [trial.ask("cold", *texts), trial.ask("repeated", *texts)]
+    fitted += [edited((place + 0.5) / FITTED) for place in reversed(range(FITTED))]
+    cost = CostModel.fit(*zip(*((s.cached_expected, s.prompt_tokens, s.reply.prefill_s) for s in fitted), strict=True))
+    source = random.Random(1)
+    held, errors, widths = 0, [], []
+    for sample in (edited(source.random()) for _ in range(TESTED)):
+        guess, low, high = cost.infer_cached(sample.prompt_tokens, sample.reply.prefill_s)
+        held += low <= sample.cached_reported <= high
+        errors.append(abs(guess - sample.cached_reported) / sample.prompt_tokens)
+        widths.append((high - low) / sample.prompt_tokens)
+print(f"The interval held the truth in {held} of {TESTED} edits of a {TOKENS:,}-token prompt.")
+print(f"Median error {median(errors):.1%} of the prompt; median width {median(widths):.1%}.")
