@@ -2,7 +2,7 @@
 
 PYTHON := .venv/bin/python
 LAB := $(PYTHON) -m labutils
-CONDA_TOOL := $(firstword $(foreach tool,micromamba mamba conda,$(if $(shell command -v $(tool)),$(tool))))
+CONDA_TOOL := $(firstword $(foreach tool,micromamba mamba conda,$(if $(shell command -v $(tool) 2>/dev/null),$(tool))))
 
 # Caches and settings stay in the checkout.
 export PIP_NO_CACHE_DIR := 1

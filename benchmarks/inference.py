@@ -11,7 +11,7 @@ from labutils.session import Access, open_session
 from labutils.trial import Trial
 from support import servers
 
-TOKENS, FITTED, TESTED = 1_500, 9, 100
+TOKENS, FITTED, TESTED = 1_500, 10, 100
 
 with servers.ollama() as url:
     gguf = servers.import_smollm(url)
@@ -24,16 +24,21 @@ with servers.llama_server(gguf, "-c", "4096", "-np", "1") as url, open_session(A
         texts[:] = trial.edit(texts, round(share * TOKENS))
         return trial.ask("edited", *texts)
 
-    # As many requests to fit on as 05_cache_visibility has.
-    fitted = [trial.ask("cold", *texts), trial.ask("repeated", *texts)]
-    fitted += [edited((place + 0.5) / FITTED) for place in reversed(range(FITTED))]
-    cost = CostModel.fit(*zip(*((s.cached_expected, s.prompt_tokens, s.reply.prefill_s) for s in fitted), strict=True))
-    source = random.Random(1)
+    # As in 05_cache_visibility, the edits to fit on are spread among those that are tested.
+    fitted, tested, source = [trial.ask("cold", *texts)], [], random.Random(2)
+    for place in source.sample(range(FITTED), FITTED):
+        fitted.append(edited((place + source.random()) / FITTED))
+        tested += [edited(source.random()) for _ in range(TESTED // FITTED)]
+    cost = CostModel.fit_typical(
+        *zip(*((s.cached_expected, s.prompt_tokens, s.reply.prefill_s) for s in fitted), strict=True)
+    )
     held, errors, widths = 0, [], []
-    for sample in (edited(source.random()) for _ in range(TESTED)):
+    for sample in tested:
         guess, low, high = cost.infer_cached(sample.prompt_tokens, sample.reply.prefill_s)
         held += low <= sample.cached_reported <= high
         errors.append(abs(guess - sample.cached_reported) / sample.prompt_tokens)
         widths.append((high - low) / sample.prompt_tokens)
 print(f"The interval held the truth in {held} of {TESTED} edits of a {TOKENS:,}-token prompt.")
 print(f"Median error {median(errors):.1%} of the prompt; median width {median(widths):.1%}.")
+slow = sum(0 < (sample.prompt_tokens - sample.cached_reported) % 512 < 64 for sample in tested)
+print(f"{slow} edits ended in a batch of under 64 tokens, which this engine reads on a slow path.")

@@ -7,7 +7,7 @@ import sys
 from support import servers
 
 # A cold read of SmolLM2's whole context takes about a minute on two cores; this size keeps all repeats.
-TOKENS = 3_300
+TOKENS = 2_000
 
 
 def labutils(*arguments):

@@ -52,6 +52,10 @@ def test_with_neither_signal_it_cannot_be_told(tmp_path):
     usual = fakes.hosted("someone", lambda total, cached: {"prompt_tokens": total})
     with fakes.serving(lambda request: time.sleep(0.05) or usual(request)) as url:
         assert check(url, tmp_path)["verdict"] == "cannot_tell"
+        sizes = ["--tokens", "1000", "--repeats", "1", "--only", "speedup"]
+        labutils("study", "--host", url, *sizes, "--run", "run", cwd=tmp_path)
+    speedup = claims_of(tmp_path / "run")["speedup"]
+    assert speedup["verdict"] == "inconclusive" and "cannot be told" in " ".join(speedup["notes"])
 
 
 @pytest.mark.parametrize("command", ["check", "study"])

@@ -4,12 +4,13 @@ import random
 from types import SimpleNamespace
 
 import numpy as np
+import papermill
 import pytest
 import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
-from labutils import claims, environment, machine, plan, prompts, whatif
+from labutils import claims, environment, machine, notebooks, plan, prompts, whatif
 from labutils.clients import ModelInfo
 from labutils.cost import CostModel
 from labutils.errors import LabError
@@ -113,6 +114,14 @@ def test_the_cost_model_is_recovered_and_its_inverse_holds_the_truth(seed):
     assert 14_000 < low <= 15_000 <= high < 16_000
 
 
+@given(st.sets(st.integers(1, 9), max_size=2))
+def test_stray_slow_requests_do_not_widen_an_inference(strays):
+    cached = np.linspace(0, 1499, 11).astype(int)
+    seconds = COST.seconds(cached, 1500) + [2.0 * (index in strays) for index in range(11)]
+    _, low, high = CostModel.fit_typical(cached, 1500, seconds).infer_cached(1500, COST.seconds(700, 1500))
+    assert 600 < low <= 700 <= high < 800
+
+
 def test_a_flat_time_gives_no_count():
     assert CostModel.fit([0, 500, 999], 1000, [1.0, 1.02, 0.99]).infer_cached(1000, 1.0)[1:] == (0, 1000)
 
@@ -145,6 +154,17 @@ def test_the_plan_fits_and_cuts_sweeps_then_repeats_then_sizes(minutes):
     assert not smaller or speedup["repeats"] == 1
     assert speedup["repeats"] == plan.REPEATS or speedup["sweep_repeats"] == speedup["side_repeats"] == 0
     assert bool(cuts) == (speedup["sweep_repeats"] < 3)
+
+
+def test_a_notebooks_defaults_are_the_uncut_plan():
+    steps, _ = planned(1000)
+    for name, file in notebooks.discover().items():
+        if name in steps:
+            defaults = papermill.inspect_notebook(file)
+            assert {key: int(defaults[key]["default"]) for key in steps[name].parameters} == {
+                key: 3 if (name, key) == ("06_energy", "repeats") else value  # 1 with no meter
+                for key, value in steps[name].parameters.items()
+            }
 
 
 def test_a_budget_that_nothing_fits_is_refused():

@@ -53,6 +53,7 @@ DAMAGE = {
     "a cut-off file": ("trials.jsonl", lambda text: text[: text.rindex('"cold_then_warm"')]),
     "no trials": ("trials.jsonl", None),
     "cut-off findings": ("findings/01_speedup.json", lambda text: text[:100]),
+    "an edited finding": ("findings/01_speedup.json", lambda text: text.replace('"measured": ', '"measured": 9', 1)),
     "no findings": ("findings/01_speedup.json", None),
 }
 

@@ -11,7 +11,7 @@ import msgspec
 
 from labutils import environment, prompts, wording
 from labutils.calibration import count_tokens
-from labutils.clients import Ollama, Reply, ServerInfo
+from labutils.clients import Ollama, ServerInfo
 from labutils.clients.ollama import version_of
 from labutils.errors import LabError, Spoiled
 from labutils.prompts import QUESTION
@@ -77,8 +77,8 @@ def check(session: Session, access: Access, named: str | None) -> Result:
     calibration = with_retries(lambda: count_tokens(rig, article=False))
     context = client.loaded_context(rig.name) if isinstance(client, Ollama) else model.context
     rig.context = context or 2_048
-    tiny, known = calibration.replies[1], calibration.replies[-2]
-    speed = (known.prompt_tokens or 0) / (known.prefill_s or known.wait_s)
+    known = calibration.replies[-2]  # its longest cold read
+    speed = (known.prompt_tokens or 0) / known.seconds
     tokens = SHORTEST_HOSTED if paid else max(SHORTEST, min(LONGEST, round(speed * COLD_READ_S)))
     tokens = min(tokens, largest_prompt(rig.context))
 
@@ -97,7 +97,7 @@ def check(session: Session, access: Access, named: str | None) -> Result:
 
     trial = with_retries(attempt)
     conditions = trial.watch.stop()
-    result = _judge(trial.samples, tiny)
+    result = _judge(trial.samples, calibration)
     result.server = wording.server_name(client.server.kind, client.server.version)
     result.server += ", started for this check" if session.location == "private" else ""
     result.model, result.default_context = model.name, context
@@ -111,29 +111,23 @@ def check(session: Session, access: Access, named: str | None) -> Result:
     return result
 
 
-def _seconds(reply: Reply) -> float:
-    return reply.prefill_s or reply.wait_s
-
-
-def _judge(samples: list[Sample], tiny: Reply) -> Result:
+def _judge(samples: list[Sample], calibration: Calibration) -> Result:
     def case(name: str) -> list[Sample]:
         return [sample for sample in samples if sample.case == name]
 
     colds, repeats = case("cold"), case("repeated")
-    cold_s = median(_seconds(sample.reply) for sample in colds)
-    speedup = estimate(_seconds(a.reply) / _seconds(b.reply) for a, b in zip(colds, repeats, strict=True))
-    timed = colds[0].reply.prefill_s is not None
-    # Without a timer, time says something only if reading the prompt is most of the wait.
-    time_speaks = timed or cold_s >= 3 * tiny.wait_s
+    cold_s = median(sample.reply.seconds for sample in colds)
+    speedup = estimate(a.reply.seconds / b.reply.seconds for a, b in zip(colds, repeats, strict=True))
+    timed, time_speaks = calibration.has_timer, calibration.time_speaks(cold_s)
 
     def hit(sample: Sample) -> bool | None:
-        faster = cold_s / _seconds(sample.reply)
+        faster = cold_s / sample.reply.seconds
         by_time = None if not time_speaks or CLEAR_MISS <= faster < CLEAR_HIT else faster >= CLEAR_HIT
         if sample.cached_reported is None:
             return by_time
         by_count = sample.cached_reported > sample.prompt_tokens / 2
-        # A hosted API's queue can hide a hit or fake one. A server's own timer cannot.
-        return None if timed and by_time is not None and by_time != by_count else by_count
+        # A hosted API's queue can hide a hit from the caller's clock. Any other disagreement is left open.
+        return by_count if by_time in (None, by_count) or (by_count and not timed) else None
 
     hits = [hit(sample) for sample in repeats]
     counted = any(sample.cached_reported is not None for sample in repeats)

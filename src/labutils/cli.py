@@ -2,7 +2,6 @@
 
 import argparse
 import errno
-import math
 import signal
 import sys
 from collections.abc import Callable
@@ -16,11 +15,11 @@ if TYPE_CHECKING:
     from labutils.session import Access
 
 
-def _at_least(least: float, kind: type) -> Callable[[str], float]:
+def _between(least: float, most: float, kind: type) -> Callable[[str], float]:
     def number(text: str) -> float:
         value = kind(text.replace(",", "") if kind is int else text)
-        if not least <= value < math.inf:
-            raise argparse.ArgumentTypeError(f"must be at least {least}")
+        if not least <= value <= most:
+            raise argparse.ArgumentTypeError(f"must be from {least:,} to {most:,}")
         return value
 
     return number
@@ -116,10 +115,10 @@ def _parser() -> argparse.ArgumentParser:
         metavar="URL[,model=NAME][,key-env=NAME][,flag=on|off]",
         help="further servers for the visibility notebook",
     )
-    add("--minutes", type=_at_least(0.1, float), help="time to fit the study into (default: 45)")
-    add("--tokens", type=_at_least(256, int), help="length of the repeated prompt (default: 13220)")
-    add("--depth", type=_at_least(1900, int), help="length of the deep conversation (default: 130000)")
-    add("--repeats", type=_at_least(1, int), help="trials of each headline but depth (default: 6)")
+    add("--minutes", type=_between(0.1, 10_000, float), help="time to fit the study into (default: 45)")
+    add("--tokens", type=_between(256, 1_000_000, int), help="length of the repeated prompt (default: 13220)")
+    add("--depth", type=_between(1900, 1_000_000, int), help="length of the deep conversation (default: 130000)")
+    add("--repeats", type=_between(1, 100, int), help="trials of each headline but depth (default: 6)")
 
     check = command(_check, "is the prompt cache working on this server and model? Exits with 0 only if so")
     _add_server_options(check)

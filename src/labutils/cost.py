@@ -6,8 +6,10 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
+SHORTEST_READ = 30  # engines have a quicker path for a token or two, which says nothing about longer reads
 POOR_FIT = 0.25
-MIN_ERROR = 0.04  # a fit cannot see how the machine will drift after it
+STRAY = 0.15  # slower than the others' fit by this share
+MIN_ERROR = 0.06  # a fit cannot see how the machine will drift after it
 
 
 def _terms(cached: ArrayLike, total: ArrayLike) -> np.ndarray:
@@ -42,6 +44,22 @@ class CostModel(msgspec.Struct, frozen=True):
         a, b, c, d = map(float, weights)
         return cls(a, b, c, d, int(np.max(np.asarray(total))), float(error), slack_s)
 
+    @classmethod
+    def fit_typical(cls, cached: ArrayLike, total: ArrayLike, seconds: ArrayLike) -> "CostModel":
+        """For inference: leaves out up to a quarter of the requests, if they were far slower than the rest.
+
+        An engine can have a slow path, as llama-server has on a CPU for a last batch of under 64 tokens.
+        """
+        points = np.column_stack(np.broadcast_arrays(cached, total, seconds)).astype(float)
+        points = points[points[:, 1] - points[:, 0] >= SHORTEST_READ]
+        k, n, taken = points.T
+        kept = np.ones(len(points), bool)
+        for _ in range(5):  # the strays bend the first fit, and each round is bent less
+            fit = cls.fit(*points[kept].T)
+            excess = (taken - fit.seconds(k, n)) / (taken + fit.slack_s)
+            kept = excess <= np.quantile(excess, 0.75, method="higher")
+        return cls.fit(*points[kept | (excess < STRAY)].T)
+
     def infer_cached(self, total: int, seconds: float) -> tuple[int, int, int]:
         """The cached tokens that explain a time: best guess, low and high. All of 0 to `total` if time cannot tell."""
         grid = np.linspace(total, 0, 512)
@@ -51,4 +69,5 @@ class CostModel(msgspec.Struct, frozen=True):
         # A hit is no quicker than a miss, or this took longer than any miss should.
         if times[-1] < 2 * times[0] or seconds - margin > times[-1]:
             return round(guess), 0, total
+        low = min(low, max(0, total - SHORTEST_READ))
         return round(guess), int(low), int(np.ceil(high))

@@ -20,6 +20,10 @@ class Truncated(LabError):
 class Spoiled(LabError):
     """This attempt at a trial is void, but one that starts cold again may succeed."""
 
-    def __init__(self, message: str, wait_s: float | None = 0.0) -> None:
+
+class Busy(Spoiled):
+    """The server asks us to come back later, and may say after how many seconds."""
+
+    def __init__(self, message: str, wait_s: float | None) -> None:
         super().__init__(message)
-        self.wait_s = wait_s  # None: the server is busy and did not say for how long
+        self.wait_s = wait_s

@@ -10,7 +10,7 @@ from labutils.clients import Endpoint, ModelInfo, Ollama, ServerInfo, connect
 from labutils.errors import LabError
 from labutils.schema import Role
 from labutils.session import Access, Session, open_session
-from labutils.trial import Rig, context_for
+from labutils.trial import Rig, context_for, with_retries
 
 HANDOVER = "LABUTILS_SESSION"
 
@@ -38,12 +38,14 @@ class Link(msgspec.Struct, kw_only=True):
         )
 
     def rig(self, longest: int) -> Rig:
-        client = connect(self.endpoint)
+        client = with_retries(lambda: connect(self.endpoint))
         if client.server != self.server:
             raise LabError("Another server has taken the place of the one being measured. Start a new run.")
         if isinstance(client, Ollama):
             client.owner = self.owner
-        return Rig(client, self.name, self.model, context_for(longest, self.model))
+        context = context_for(longest, self.model)
+        # What the server holds from before is unknown, so it is taken to be much.
+        return Rig(client, self.name, self.model, context, stored_tokens=context)
 
 
 class Handover(msgspec.Struct):

@@ -74,7 +74,7 @@ def _as_lab_error(name: str, message: str) -> LabError:
     if name == "OSError" and ("No space left" in message or "quota" in message):
         return LabError(DISK_FULL)
     known = {error.__name__: error for error in (ServerGone, Truncated)}
-    ours = name in (*known, "LabError", "Spoiled")
+    ours = name in (*known, "LabError", "Spoiled", "Busy")
     return known.get(name, LabError)(message if ours else f"{name}: {message} (see the run's notebooks folder)")
 
 

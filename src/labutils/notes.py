@@ -12,6 +12,7 @@ from matplotlib import pyplot
 from matplotlib.axes import Axes
 
 from labutils import claims, store, tidy, wording
+from labutils.calibration import expected_seconds
 from labutils.errors import LabError
 from labutils.schema import Block, Findings, Role
 from labutils.stats import estimate
@@ -23,7 +24,7 @@ class Notes:
         self.manifest = store.read_manifest(folder)
         if role not in self.manifest.subjects:
             raise LabError(f"This run has no {role} model. Add depth to --only.")
-        self.model = self.manifest.subjects[role].model
+        self.model, self.calibration = self.manifest.subjects[role].model, self.manifest.subjects[role].calibration
         self._save()
 
     def _save(self) -> None:
@@ -39,11 +40,13 @@ class Notes:
         void: str | None = None,
         superseded: bool = False,
     ) -> None:
-        """Give a claim the verdict of its rule. `values` holds one value for each trial."""
+        """Give a claim the verdict of its rule. `values` holds one value for each trial, timed on `tokens`."""
         claim = claims.published().claims[claim_id]
         if claim.servers and self.manifest.server.kind not in claim.servers:
             self.skip(claim_id, wording.needs_server(claim))
             return
+        if tokens and not self.calibration.time_speaks(expected_seconds(self.calibration, 0, tokens)):
+            void = wording.TIME_IS_SILENT
         values = [float(value) for value in values]
         outcome = claims.judge(
             claim_id,

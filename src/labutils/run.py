@@ -21,7 +21,7 @@ from labutils.links import Link, handed_over, other_links
 from labutils.notes import Notes
 from labutils.progress import duration, ticking
 from labutils.schema import Findings, Group, Manifest, Role, Settings, Subject, TrialRecord
-from labutils.session import Access, Session, open_session
+from labutils.session import DEFAULT_MODELS, Access, Session, open_session
 from labutils.trial import Rig, Trial, context_for, with_retries
 
 _kernel_lifetime = ExitStack()
@@ -71,7 +71,6 @@ class Run(Notes):
             self._trials, _ = store.read_trials(self.folder)
             findings = Findings(title=title, state="unfinished" if self._handover else "by_hand")
             super().__init__(self.folder, self._handover.notebook if self._handover else name, findings, role)
-        self.calibration = self.manifest.subjects[role].calibration
         if not self._handover:
             print(f"Run folder: {self.folder}", *wording.model_notices(self.manifest), sep="\n")
 
@@ -80,7 +79,9 @@ class Run(Notes):
         return _kernel_lifetime.enter_context(open_session(self._access))
 
     def _todays_folder(self) -> Path:
-        choice = repr((self._access.host, self._named_model, self._session.client.server))
+        client = self._session.client
+        installed = [client.model_info(name) for name, _ in DEFAULT_MODELS.values()]
+        choice = repr((self._access.host, self._named_model, client.server, installed))
         return paths.runs() / f"{date.today()}-by-hand-{hashlib.sha256(choice.encode()).hexdigest()[:6]}"
 
     def _connect_by_hand(self) -> None:

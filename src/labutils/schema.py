@@ -38,6 +38,10 @@ class Calibration(Struct, kw_only=True):
     probe_tokens: int = 0
     replies: list[Reply] = field(default_factory=list)
 
+    def time_speaks(self, cold_s: float) -> bool:
+        """Without a timer, time shows a hit only if reading the prompt is most of a cold request's wait."""
+        return self.has_timer or cold_s >= 3 * min(reply.wait_s for reply in self.replies[:3])
+
 
 class Subject(Struct, kw_only=True):
     """A model under test, on its server."""

@@ -3,12 +3,13 @@
 import asyncio
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -44,8 +45,12 @@ def tied_process(command: list[str], env: dict[str, str], log: Path) -> Iterator
             env=env,
             start_new_session=True,
         )
-    with process:  # closes the pipe, then waits
-        yield process
+    try:
+        with process:  # closes the pipe, then waits
+            yield process
+    finally:
+        with suppress(OSError):
+            os.killpg(process.pid, signal.SIGKILL)  # the watcher, and any child that outlived its parent
 
 
 def wait_until_up(process: subprocess.Popen[bytes], endpoint: Endpoint, log: Path) -> None:

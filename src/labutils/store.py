@@ -91,13 +91,25 @@ def read_trials(folder: Traversable) -> tuple[dict[str, TrialRecord], list[str]]
     return trials, notices
 
 
+def _checksum(content: dict[str, Any]) -> int:
+    """Of the values and not the text, so that other line endings or indentation do no harm."""
+    return zlib.crc32(msgspec.json.encode(content))
+
+
+def _checked_findings(file: Traversable) -> Findings:
+    content = _decode(file, dict[str, Any])
+    if content.pop("crc32", None) != _checksum(content):
+        raise LabError(f"{file} was altered.")
+    return _decode(file, Findings)
+
+
 def read_findings(folder: Traversable) -> dict[str, Findings | LabError]:
     """By notebook. One damaged file costs only its own notebook."""
     found: dict[str, Findings | LabError] = {}
     for file in (folder / "findings").iterdir() if (folder / "findings").is_dir() else []:
         if file.name.endswith(".json") and not file.name.startswith("."):
             try:
-                found[file.name.removesuffix(".json")] = _decode(file, Findings)
+                found[file.name.removesuffix(".json")] = _checked_findings(file)
             except LabError:
                 found[file.name.removesuffix(".json")] = LabError(f"findings/{file.name} is damaged.")
     return found
@@ -119,7 +131,8 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_findings(folder: Path, notebook: str, findings: Findings) -> None:
-    write_json(folder / "findings" / f"{notebook}.json", findings)
+    content = msgspec.json.decode(msgspec.json.encode(findings))
+    write_json(folder / "findings" / f"{notebook}.json", {"crc32": _checksum(content), **content})
 
 
 def append_trial(folder: Path, trial: TrialRecord) -> None:

@@ -197,7 +197,7 @@ def _run_notebook(
         def line() -> str:
             request_due, _, doing = Path(activity.name).read_text().partition(" ")
             here = max(due, float(request_due or 0)) - time.time()
-            left = f"about {duration(here + later_s)} left" if here > 0 else f"over {duration(later_s)} left"
+            left = f"about {duration(here + later_s)} left" if here > 0 else "longer than planned"
             return f"[{left}] {file.stem}: {doing or 'starting'}"
 
         handover = Handover(links, file.stem, activity.name)

@@ -10,10 +10,11 @@ from labutils import machine, prompts
 from labutils.clients import Client, ModelInfo, Reply
 from labutils.clients.base import OnToken
 from labutils.clients.usage import count_is_null
-from labutils.errors import LabError, Spoiled, Truncated
+from labutils.errors import Busy, LabError, Spoiled, Truncated
 from labutils.schema import Calibration, Sample, Tag
 
-ATTEMPTS = 5
+ATTEMPTS = 3
+ATTEMPTS_WHEN_BUSY = 6  # with pauses of over a minute in all, the window of most rate limits
 LONGEST_BACKOFF_S = 120
 WARMUP_WORDS = 32
 MIN_CONTEXT = 2048
@@ -34,12 +35,16 @@ def largest_prompt(context: int) -> int:
 
 def with_retries(attempt: Callable[[], T]) -> T:
     """Repeat the whole attempt, never one request: a retried request may find the cache warm."""
-    for tried in range(ATTEMPTS - 1):
+    tried = 0
+    while True:
         try:
             return attempt()
         except Spoiled as spoiled:
-            time.sleep(min(LONGEST_BACKOFF_S, 2**tried if spoiled.wait_s is None else spoiled.wait_s))
-    return attempt()
+            tried += 1
+            if tried >= (ATTEMPTS_WHEN_BUSY if isinstance(spoiled, Busy) else ATTEMPTS):
+                raise
+            if isinstance(spoiled, Busy):
+                time.sleep(min(LONGEST_BACKOFF_S, 2**tried if spoiled.wait_s is None else spoiled.wait_s))
 
 
 def truncated(sent: str, read: int) -> Truncated:

@@ -66,6 +66,6 @@ def matrix(samples: pd.DataFrame, endpoints: Mapping[Role, Subject]) -> pd.DataF
 
 def inferred(samples: pd.DataFrame, fitted_on: pd.DataFrame) -> pd.DataFrame:
     """`samples` with `cached_inferred`, `inferred_low` and `inferred_high`. The fit sees no reported count."""
-    cost = CostModel.fit(fitted_on.cached_expected, fitted_on.prompt_tokens, fitted_on.seconds)
+    cost = CostModel.fit_typical(fitted_on.cached_expected, fitted_on.prompt_tokens, fitted_on.seconds)
     guesses = [cost.infer_cached(*row) for row in zip(samples.prompt_tokens, samples.seconds, strict=True)]
     return samples.join(pd.DataFrame(guesses, samples.index, ["cached_inferred", "inferred_low", "inferred_high"]))

@@ -6,10 +6,9 @@ import numpy as np
 import pandas as pd
 
 from labutils import tables
-from labutils.cost import CostModel
+from labutils.cost import SHORTEST_READ, CostModel
 from labutils.errors import LabError
 
-SHORTEST_TURN = 30
 # Experiments that send one plain request at a time to a loaded model.
 _FITTED = ("cold_then_warm", "lengths_swept", "cases_a_to_e", "one_edit_swept", "grow_and_break", "three_conversations")
 
@@ -35,8 +34,7 @@ PRESETS = {
 def fit_waiting(samples: pd.DataFrame, model: str) -> CostModel:
     """A model of the caller's wait, from a run's samples of that model."""
     usable = samples[(samples.model == model) & samples.experiment.isin(_FITTED)]
-    # Engines have a quicker path for a token or two, which says nothing about a turn.
-    usable = usable[usable.prompt_tokens - tables.cached(usable)[0] >= SHORTEST_TURN]
+    usable = usable[usable.prompt_tokens - tables.cached(usable)[0] >= SHORTEST_READ]
     if len(usable) < 6:
         raise LabError(f"This run has too few samples of {model} to fit a cost model. Run the whole study.")
     return tables.cost_model(usable, "wait_s")

@@ -10,6 +10,7 @@ from labutils.schema import Manifest, Role, TrialRecord
 
 CUT_FOR_TIME = "Cut from the plan to save time. To measure it: labutils study with a larger --minutes."
 NO_HIT = "The cache gave no clear hit in this run, so there was nothing to lose."
+TIME_IS_SILENT = "The server has no prefill timer, and its wait hardly depends on the prompt, so this cannot be told."
 DRIFT_LIMIT = 1.3
 JITTER_S = 0.05  # a smaller change can be the scheduler's alone
 SWAP_LIMIT_BYTES = 256 * 2**20
@@ -120,7 +121,7 @@ def drift(probes: Iterable[TrialRecord]) -> list[str]:
     """A warning if the same read got slower or faster in the course of the run."""
     times: dict[tuple[str, int], list[float]] = {}
     for probe in probes:
-        reads = [sample.reply.prefill_s or sample.reply.wait_s for sample in probe.samples if not sample.warmup]
+        reads = [sample.reply.seconds for sample in probe.samples if not sample.warmup]
         times.setdefault((probe.role, probe.parameters["tokens"]), []).append(min(reads))
     changed = [seconds for seconds in times.values() if max(seconds) - min(seconds) > JITTER_S]
     worst = max((max(seconds) / min(seconds) for seconds in changed), default=1.0)

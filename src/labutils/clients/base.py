@@ -13,7 +13,7 @@ import urllib3
 
 from labutils.clients.endpoint import Endpoint
 from labutils.clients.usage import Fields, Reply, numeric_fields, read_reply
-from labutils.errors import LabError, ServerGone, Spoiled
+from labutils.errors import Busy, LabError, ServerGone, Spoiled
 
 Json = dict[str, Any]
 OnToken = Callable[[], None] | None
@@ -111,7 +111,7 @@ class Http:
         status = response.status_code
         if status in (429, 503):
             asked = response.headers.get("Retry-After", "")
-            raise Spoiled(
+            raise Busy(
                 f"The server is busy (HTTP {status}). Run the command again later.",
                 wait_s=float(asked) if asked.isdecimal() else None,
             )

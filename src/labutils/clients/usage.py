@@ -33,6 +33,11 @@ class Reply(msgspec.Struct, kw_only=True, omit_defaults=True):
     total_s: float  # the caller's clock, to the end
     fields: Fields = {}  # every number in the reply, under the server's own names
 
+    @property
+    def seconds(self) -> float:
+        """The prefill time or, with no timer, the wait."""
+        return self.prefill_s or self.wait_s
+
 
 def numeric_fields(record: dict[str, Any], prefix: str = "") -> Fields:
     """Numbers and nulls by dotted name. Text is left out: it holds ids, paths and output."""
