@@ -66,6 +66,13 @@ def test_exports_hold_the_filtered_and_sorted_samples(workspace):
     assert next(workspace.glob("reports/exports/*.png")).read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_median_never_spans_two_endpoints(workspace):
+    browse = Explorer().browse
+    browse.experiment.value, browse.signal.value = "three_requests", "wait_s"
+    medians = browse.tables.value.partition("behind them")[0]
+    assert medians.count(">cold<") == 2 and "through /v1" in medians
+
+
 def test_a_broken_run_hides_the_old_numbers(workspace):
     (workspace / "data/runs/<b>odd.zip").write_text("not a zip")
     explorer = Explorer()

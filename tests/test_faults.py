@@ -103,7 +103,7 @@ def test_a_busy_server_restarts_the_trial_with_a_new_nonce(ollama, tmp_path):
 def test_after_sigkill_nothing_is_left_running_and_the_study_continues(tmp_path):
     arguments = ["study", *SMALL, "--only", "speedup,prefix_break", "--run", "run"]
     with start(*arguments, python=PRIVATE, cwd=tmp_path) as first:
-        wait_for(lambda: (tmp_path / "run/run.json").exists())
+        wait_for(lambda: psutil.Process(first.pid).children())  # it holds the lock, and has written nothing yet
         assert "Another study" in labutils(*arguments, python=PRIVATE, cwd=tmp_path, expect=1).stderr
         wait_for(lambda: len(trial_keys(tmp_path / "run")) >= 4)
         children = psutil.Process(first.pid).children(recursive=True)
@@ -148,6 +148,24 @@ def test_an_interrupt_stops_the_private_server(tmp_path, ending):
     assert "llama3.2:1b is not installed" in out
     assert len(children) >= 3
     wait_for(lambda: all_gone(children), 30)
+
+
+def test_the_users_own_ollama_runs_with_their_models_and_prunes_nothing(tmp_path):
+    stray = tmp_path / ".ollama/models/blobs" / f"sha256-{'0' * 64}"
+    stray.parent.mkdir(parents=True)
+    stray.write_text("a layer that only a newer Ollama knows")
+    os.utime(stray, (0, 0))
+    path = f"{Path(servers.program('ollama', 'ollama')).parent}:{os.environ['PATH']}"
+    env = {"HOME": str(tmp_path), "PATH": path, "OLLAMA_MODELS": "", "LABUTILS_HOME": str(tmp_path / "tools")}
+    theirs = ("-c", PRIVATE[1].replace("server.users_ollama = lambda: None; ", ""))
+    assert "started for this check" in labutils("check", python=theirs, cwd=tmp_path, env=env).stdout
+    assert list(stray.parent.iterdir()) == [stray] and (tmp_path / ".ollama/models/manifests").is_dir()
+    assert not (tmp_path / "tools/ollama").exists()
+
+
+def test_reads_too_short_to_time_refute_nothing(ollama, tmp_path):
+    study(ollama, tmp_path, "--only", "speedup", "--tokens", "256", "--repeats", "1")
+    assert claims_of(tmp_path / "run")["speedup"]["verdict"] == "inconclusive"
 
 
 def test_another_model_is_never_mixed_in(ollama, run_copy):

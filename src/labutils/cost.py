@@ -69,5 +69,4 @@ class CostModel(msgspec.Struct, frozen=True):
         # A hit is no quicker than a miss, or this took longer than any miss should.
         if times[-1] < 2 * times[0] or seconds - margin > times[-1]:
             return round(guess), 0, total
-        low = min(low, max(0, total - SHORTEST_READ))
-        return round(guess), int(low), int(np.ceil(high))
+        return round(guess), min(int(low), max(0, total - SHORTEST_READ)), int(np.ceil(high))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from labutils import __version__, energy, machine, store
+from labutils import __version__, energy, machine, plan, store
 from labutils.calibration import ENOUGH_S, LONGEST_READ, calibrate, count_tokens
 from labutils.clients import ModelInfo
 from labutils.errors import LabError
@@ -62,9 +62,10 @@ def manifest_for(folder: Path, session: Session, settings: Settings) -> Manifest
 
     old, new = identity(saved), identity(current)
     differences: dict[str, tuple[object, object]] = {what: (old[what], new[what]) for what in old}
-    for name in ("minutes", "tokens", "depth", "repeats"):  # models are compared by digest, once chosen
+    defaults = {"minutes": plan.MINUTES, "tokens": plan.TOKENS, "depth": plan.DEPTH, "repeats": plan.REPEATS}
+    for name, default in defaults.items():  # models are compared by digest, once chosen
         if (given := getattr(settings, name)) is not None:
-            differences[f"--{name}"] = (getattr(saved.settings, name) or "the default", given)
+            differences[f"--{name}"] = (getattr(saved.settings, name) or default, given)
     _refuse_mixing(folder, differences)
     return saved
 

@@ -45,8 +45,12 @@ class Notes:
         if claim.servers and self.manifest.server.kind not in claim.servers:
             self.skip(claim_id, wording.needs_server(claim))
             return
-        if tokens and not self.calibration.time_speaks(expected_seconds(self.calibration, 0, tokens)):
-            void = wording.TIME_IS_SILENT
+        if tokens:
+            cold_s = expected_seconds(self.calibration, 0, tokens)
+            if not self.calibration.time_speaks(cold_s):
+                void = wording.TIME_IS_SILENT
+            elif cold_s < wording.SHORTEST_TIMED_S:
+                void = wording.TOO_QUICK
         values = [float(value) for value in values]
         outcome = claims.judge(
             claim_id,

@@ -2,11 +2,12 @@
 
 import os
 import shlex
+import shutil
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,35 +35,41 @@ def run_study(folder: Path | None, settings: Settings, access: Access, only: Seq
     is_new = not (folder / store.MANIFEST).exists()
     if is_new and folder.exists() and not all(file.name.startswith(".") for file in folder.iterdir()):
         raise LabError(f"{folder} holds other files and is not a run. Give --run a new or empty folder.")
-    try:
-        with store.locked(folder):
-            with ExitStack() as stack:
-                session = stack.enter_context(open_session(access))
-                manifest = environment.manifest_for(folder, session, settings)
-                names = picked or [name for name in manifest.plan if name in available] or list(available)
-                models = _models(folder, manifest, session, settings, access, set(map(plan.role_of, names)))
-                links = {role: Link.to(session, role, model) for role, model in models.items()}
-                if plan.VISIBILITY in names:
-                    links |= other_links(links["main"], access, stack)
-                elif access.also:
-                    raise LabError(f"--also is for {plan.VISIBILITY}, which this run leaves out. Add it to --only.")
-                _prepare(folder, manifest, session, links, access, names)
-                failures = _run_notebooks(folder, manifest, session, links, {name: available[name] for name in names})
+    existed = folder.exists()
+    with store.locked(folder):
+        try:
+            failures = _measure(folder, settings, access, available, picked)
             for message in dict.fromkeys(failures):
                 print(f"Error: {message}", file=sys.stderr)
             if DISK_FULL not in failures:
                 _finish(folder, copy_to_reports)
-    except BaseException as error:
-        if not (folder / store.MANIFEST).exists():
-            with suppress(OSError):
-                (folder / ".lock").unlink()
-                folder.rmdir()
-        elif isinstance(error, KeyboardInterrupt | OSError):
-            print(f"\n{_how_to_continue(folder)}", file=sys.stderr)
-        raise
+        except BaseException as error:
+            begun = (folder / store.MANIFEST).exists()
+            if begun and not isinstance(error, LabError):
+                print(f"\n{_how_to_continue(folder)}", file=sys.stderr)
+            elif not begun and not existed:
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
     if failures:
         print(_how_to_continue(folder), file=sys.stderr)
     return not failures
+
+
+def _measure(
+    folder: Path, settings: Settings, access: Access, available: dict[str, Path], picked: list[str]
+) -> list[str]:
+    with ExitStack() as stack:
+        session = stack.enter_context(open_session(access))
+        manifest = environment.manifest_for(folder, session, settings)
+        names = picked or [name for name in manifest.plan if name in available] or list(available)
+        models = _models(folder, manifest, session, settings, access, set(map(plan.role_of, names)))
+        links = {role: Link.to(session, role, model) for role, model in models.items()}
+        if plan.VISIBILITY in names:
+            links |= other_links(links["main"], access, stack)
+        elif access.also:
+            raise LabError(f"--also is for {plan.VISIBILITY}, which this run leaves out. Add it to --only.")
+        _prepare(folder, manifest, session, links, access, names)
+        return _run_notebooks(folder, manifest, session, links, {name: available[name] for name in names})
 
 
 def _how_to_continue(folder: Path) -> str:

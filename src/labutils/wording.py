@@ -11,6 +11,8 @@ from labutils.schema import Manifest, Role, TrialRecord
 CUT_FOR_TIME = "Cut from the plan to save time. To measure it: labutils study with a larger --minutes."
 NO_HIT = "The cache gave no clear hit in this run, so there was nothing to lose."
 TIME_IS_SILENT = "The server has no prefill timer, and its wait hardly depends on the prompt, so this cannot be told."
+TOO_QUICK = "Reads this short are lost in the clock's jitter. Give a larger --tokens or --minutes."
+SHORTEST_TIMED_S = 0.02
 DRIFT_LIMIT = 1.3
 JITTER_S = 0.05  # a smaller change can be the scheduler's alone
 SWAP_LIMIT_BYTES = 256 * 2**20

@@ -72,8 +72,14 @@ class Browse(Panel):
         if samples[signal].isna().all():
             raise LabError(f"These samples hold no {self.signal.label}. Pick another signal.")
         swept = next((name for name in SWEPT if name in samples), None)
-        keys = ["run", "case", *filter(None, [swept])]
-        medians = samples.groupby(keys, sort=False)[signal].agg(["median", "min", "max", "count"]).reset_index()
+        # A median must not span trials that had other parameters or another endpoint.
+        trials = [trial for run in self.runs for trial in run.records if trial.experiment == self.experiment.value]
+        settings = {"endpoint", *(name for trial in trials for name in trial.parameters)} & set(samples) - {swept}
+        varied = [name for name in sorted(settings) if samples.groupby("run")[name].nunique().max() > 1]
+        keys = ["run", *varied, "case", *filter(None, [swept])]
+        medians = (
+            samples.groupby(keys, sort=False, dropna=False)[signal].agg(["median", "min", "max", "count"]).reset_index()
+        )
         own = [name for name in samples if name not in (*tidy.COLUMNS, *keys)]
         columns = [*keys, "repeat", *SIGNALS.values(), "disturbed", *own]
         offer(self.sort, ["order sent", *columns])
@@ -84,7 +90,7 @@ class Browse(Panel):
         self.shown = samples
 
         with self.chart.drawing() as ax:
-            self._plot(ax, samples, medians, swept)
+            self._plot(ax, samples, medians, swept, varied)
         self.saved.value = ""
         self.tables.value = (
             paragraphs([f"Medians of {self.signal.label}{_first_of(medians)}"])
@@ -93,10 +99,12 @@ class Browse(Panel):
             + html_table(samples[columns].head(ROWS_SHOWN))
         )
 
-    def _plot(self, ax: Axes, samples: pd.DataFrame, medians: pd.DataFrame, swept: str | None) -> None:
+    def _plot(
+        self, ax: Axes, samples: pd.DataFrame, medians: pd.DataFrame, swept: str | None, varied: list[str]
+    ) -> None:
         signal, cases = self.signal.value, sorted(samples.case.unique())
         several = samples.run.nunique() > 1
-        series = ["run", "case"] if swept else ["run"]
+        series = ["run", *varied, *(["case"] if swept else [])]
 
         def place(rows: pd.DataFrame, index: int) -> pd.Series:
             return rows[swept] if swept else rows.case.map(cases.index) + 0.08 * index
@@ -104,7 +112,7 @@ class Browse(Panel):
         raw = dict(iter(samples.groupby(series)))
         for index, (key, middle) in enumerate(medians.sort_values(swept or "case").groupby(series)):
             color, marker, dashes = plots.SERIES[index % len(plots.SERIES)]
-            label = ", ".join(key[1:] if swept and not several else key)
+            label = ", ".join(map(str, key[1:] if key[1:] and not several else key))
             ax.plot(place(raw[key], index), raw[key][signal], ".", color=color, alpha=0.35)
             style: dict[str, Any] = {
                 "linestyle": dashes if swept else "none",
