@@ -3,7 +3,7 @@
 #show: paper.with("Prompt caching, measured again")
 
 Two articles measured what an LLM server saves by caching a prompt, and what it costs to lose that cache. This
-report repeats their measurements and sets the results side by side.
+report repeats their measurements, with Prompt Cache Lab #run.version, and sets the results side by side.
 
 #text(size: 9.5pt, grid(
   columns: (auto, 1fr),
@@ -112,5 +112,3 @@ processor only; a busy GPU shows, if at all, as drift in a read that is repeated
 = Sources
 
 #enum(..run.articles.map(article => [#article]))
-
-#aside[Measured with Prompt Cache Lab #run.version.]
