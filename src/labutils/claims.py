@@ -31,9 +31,8 @@ class Claim(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, frozen=Tru
     published_text: str
     published: float | None = None
     headline: bool = False
-    notebook: str | None = None
-    needs: str = ""
-    measure: str = ""
+    notebook: str
+    measure: str
     unit: str = ""
     reproduced: Band | None = None
     same_effect: Band | None = None
@@ -42,6 +41,7 @@ class Claim(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, frozen=Tru
     scale: int | None = None
     refutable_below_scale: bool = True
     servers: tuple[str, ...] = ()
+    models: str = ""
     outdated_since: str = ""
     advice: str = ""
 
@@ -95,6 +95,7 @@ def judge(
     builtin: bool = False,
     superseded: bool = False,
     void: str | None = None,
+    evidence: str = "live",
 ) -> Outcome:
     """Apply the claim's rule. `void` says why the measurement shows nothing, if its control failed.
 
@@ -130,7 +131,7 @@ def judge(
         measured=measured.value,
         low=measured.low,
         high=measured.high,
-        evidence="live",
+        evidence=evidence,
         unit=claim.unit,
         n=measured.n,
         spread=measured.spread,

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from labutils import __version__, paths
-from labutils.errors import DISK_FULL, LabError
+from labutils.errors import DiskFull, LabError
 
 if TYPE_CHECKING:
     from labutils.session import Access
@@ -29,22 +29,33 @@ def _path(text: str) -> Path:
     return Path(text).expanduser()  # a shell leaves the ~ in `make study RUN=~/x`
 
 
+def _existing(text: str) -> Path:
+    if not _path(text).exists():
+        raise argparse.ArgumentTypeError(f"there is no file or folder {text}")
+    return _path(text)
+
+
 def _add_server_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--host", help="the server (default: OLLAMA_HOST, a running Ollama, or else a private one)")
     add("--model", help="the model, or `builtin` (default: qwen3:4b)")
-    add("--download", action="store_true", help="download missing models without asking")
+    add("--download", action="store_true", help="download missing models, and a study's traces, without asking")
     add("--api-key-env", metavar="NAME", help="environment variable that holds the server's key")
-    add("--header", action="append", default=[], metavar="'NAME: VALUE'", help="send this header; repeatable")
+    add(
+        "--header",
+        dest="headers",
+        action="append",
+        default=[],
+        metavar="'NAME: VALUE'",
+        help="send this header; repeatable",
+    )
     add("--yes", action="store_true", help="use an endpoint that may charge without asking")
 
 
 def _access(options: argparse.Namespace) -> "Access":
     from labutils.session import Access
 
-    return Access(
-        options.host, options.api_key_env, options.header, options.download, options.yes, getattr(options, "also", ())
-    )
+    return Access(**{name: getattr(options, name) for name in Access.__dataclass_fields__ if name in options})
 
 
 def _study(options: argparse.Namespace) -> int:
@@ -115,6 +126,8 @@ def _parser() -> argparse.ArgumentParser:
         metavar="URL[,model=NAME][,key-env=NAME][,flag=on|off]",
         help="further servers for the visibility notebook",
     )
+    add("--traces", type=_existing, metavar="PATH", help="WEKA's Claude Code traces, as a folder or an archive")
+    add("--logs", type=_existing, action="extend", nargs="+", default=[], metavar="FILE", help="usage logs, recordings")
     add("--minutes", type=_between(0.1, 10_000, float), help="time to fit the study into (default: 45)")
     add("--tokens", type=_between(256, 1_000_000, int), help="length of the repeated prompt (default: 13220)")
     add("--depth", type=_between(1900, 1_000_000, int), help="length of the deep conversation (default: 130000)")
@@ -153,5 +166,5 @@ def main() -> int:
         return 130
     except (LabError, OSError) as error:
         full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-        print(f"Error: {DISK_FULL if full else error}", file=sys.stderr)
+        print(f"Error: {DiskFull() if full else error}", file=sys.stderr)
         return 1

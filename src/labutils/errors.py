@@ -1,7 +1,5 @@
 """Failures that a user can act on. Each message names the cause and the next step."""
 
-DISK_FULL = "The disk is full. Free some space and run the command again; finished trials are kept."
-
 
 class LabError(Exception):
     def _render_traceback_(self) -> list[str]:
@@ -11,6 +9,15 @@ class LabError(Exception):
 
 class ServerGone(LabError):
     """The server does not answer, so nothing more can be measured."""
+
+
+class DiskFull(LabError):
+    def __str__(self) -> str:
+        return "The disk is full. Free some space and run the command again; finished work is kept."
+
+
+class Overflow(LabError):
+    """The server refused a prompt as longer than its context."""
 
 
 class Truncated(LabError):

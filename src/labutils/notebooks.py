@@ -1,19 +1,25 @@
 """Finds the study's notebooks and runs one through papermill."""
 
+import ast
 import logging
+import signal
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import nbformat
 import papermill
+import psutil
 from nbclient.exceptions import DeadKernelError
 from traitlets.config import Config
 
 from labutils import paths, store
-from labutils.errors import DISK_FULL, LabError, ServerGone, Truncated
+from labutils.errors import DiskFull, LabError, ServerGone, Truncated
 from labutils.privacy import scrub_paths
+
+_LOCAL = ("run_dir = ", "traces = ", "logs = ", "download = ")  # parameters that mean nothing to another user
 
 
 def discover() -> dict[str, Path]:
@@ -40,9 +46,9 @@ def pick(names: Iterable[str], among: Iterable[str]) -> list[str]:
 def execute(notebook: Path, folder: Path, parameters: dict[str, Any], scrub: Callable[[str], str]) -> None:
     """Run it and keep the executed copy in the run folder. A failure comes back as a LabError."""
     paths.use_this_python()
-    for name in ("papermill", "traitlets"):
+    for name in ("papermill", "traitlets", "asyncio"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, _interruptible() as check_for_interrupt:
         executed = Path(scratch, notebook.name)
         try:
             papermill.execute_notebook(
@@ -56,6 +62,7 @@ def execute(notebook: Path, folder: Path, parameters: dict[str, Any], scrub: Cal
                 request_save_on_cell_execute=False,
                 autosave_cell_every=0,
                 shutdown_kernel="immediate",
+                on_cell_start=check_for_interrupt,
                 # Sockets in a private folder, so that other users of the machine cannot listen in.
                 config=Config({"KernelManager": {"transport": "ipc", "ip": f"{scratch}/k"}}),
             )
@@ -70,11 +77,41 @@ def execute(notebook: Path, folder: Path, parameters: dict[str, Any], scrub: Cal
                 store.write(folder / "notebooks" / notebook.name, _shareable(executed, scrub))
 
 
+@contextmanager
+def _interruptible() -> Iterator[Callable[..., None]]:
+    """Ctrl-C ends the kernel, and is raised once papermill has wound down.
+
+    Raised inside papermill's event loop, it would strand tasks there, or be swallowed.
+    """
+    interrupted = []
+
+    def end_kernel_if_interrupted(**_: Any) -> None:
+        for child in psutil.Process().children() if interrupted else []:
+            with suppress(psutil.Error):
+                if "ipykernel_launcher" in child.cmdline():
+                    child.kill()
+
+    def on_signal(number: int, _: Any) -> None:
+        interrupted.append(number)
+        end_kernel_if_interrupted()
+
+    endings = [number for number in signal.Signals if signal.getsignal(number) is signal.default_int_handler]
+    for number in endings:
+        signal.signal(number, on_signal)
+    try:
+        yield end_kernel_if_interrupted  # the signal may come before there is a kernel
+    finally:
+        for number in endings:
+            signal.signal(number, signal.default_int_handler)
+        if interrupted:
+            raise KeyboardInterrupt from None
+
+
 def _as_lab_error(name: str, message: str) -> LabError:
     if name == "OSError" and ("No space left" in message or "quota" in message):
-        return LabError(DISK_FULL)
+        return DiskFull()
     known = {error.__name__: error for error in (ServerGone, Truncated)}
-    ours = name in (*known, "LabError", "Spoiled", "Busy")
+    ours = name in (*known, "LabError", "Spoiled", "Busy", "Overflow")
     return known.get(name, LabError)(message if ours else f"{name}: {message} (see the run's notebooks folder)")
 
 
@@ -84,8 +121,8 @@ def _shareable(executed: Path, scrub: Callable[[str], str]) -> bytes:
     notebook.metadata.pop("papermill", None)
     for cell in notebook.cells:
         if "injected-parameters" in cell.metadata.get("tags", []):
-            lines = [line for line in cell.source.splitlines() if not line.startswith("run_dir = ")]
-            cell.source = "\n".join([*lines, 'run_dir = ".."'])
+            given = [line for line in ast.parse(cell.source).body if not ast.unparse(line).startswith(_LOCAL)]
+            cell.source = "\n".join([*map(ast.unparse, given), 'run_dir = ".."'])
         for output in cell.get("outputs", []):
             if output.output_type == "error":
                 output.evalue, output.traceback = scrub(output.evalue), list(map(scrub, output.traceback))

@@ -11,11 +11,11 @@ from IPython.display import HTML, SVG, display
 from matplotlib import pyplot
 from matplotlib.axes import Axes
 
-from labutils import claims, store, tidy, wording
+from labutils import claims, paths, store, tidy, wording
 from labutils.calibration import expected_seconds
 from labutils.errors import LabError
 from labutils.schema import Block, Findings, Role
-from labutils.stats import estimate
+from labutils.stats import Estimate, estimate
 
 
 class Notes:
@@ -33,17 +33,26 @@ class Notes:
     def judge(
         self,
         claim_id: str,
-        values: Iterable[float],
+        values: Iterable[float] | Estimate,
         *,
         tokens: int | None = None,
         note: str | None = None,
         void: str | None = None,
         superseded: bool = False,
+        evidence: str = "live",
     ) -> None:
-        """Give a claim the verdict of its rule. `values` holds one value for each trial, timed on `tokens`."""
+        """Give a claim the verdict of its rule. `values` holds one value for each trial, timed on `tokens`.
+
+        Evidence other than live trials may bring its own Estimate.
+        """
         claim = claims.published().claims[claim_id]
         if claim.servers and self.manifest.server.kind not in claim.servers:
             self.skip(claim_id, wording.needs_server(claim))
+            return
+        measured, values = (values, []) if isinstance(values, Estimate) else (None, list(map(float, values)))
+        measured = measured or estimate(values)
+        if not re.search(claim.models, self.model.name, re.IGNORECASE):
+            self.skip(claim_id, wording.needs_model(claim, measured))
             return
         if tokens:
             cold_s = expected_seconds(self.calibration, 0, tokens)
@@ -51,14 +60,14 @@ class Notes:
                 void = wording.TIME_IS_SILENT
             elif cold_s < wording.SHORTEST_TIMED_S:
                 void = wording.TOO_QUICK
-        values = [float(value) for value in values]
         outcome = claims.judge(
             claim_id,
-            estimate(values),
+            measured,
             tokens=None if tokens is None else int(tokens),
             builtin=self.model.builtin,
             superseded=superseded,
             void=void,
+            evidence=evidence,
         )
         outcome.values = values
         outcome.notes += [note] if note else []
@@ -101,6 +110,21 @@ class Notes:
         header, *body = rows = tidy.printed(table)
         self._add(name, Block(kind="table", text=caption, rows=rows))
         display(HTML(pd.DataFrame(body, columns=header).to_html(index=False) + f"<i>{html.escape(caption)}</i>"))
+
+    def derived(self, name: str, fresh: pd.DataFrame | None) -> tuple[pd.DataFrame | None, bool]:
+        """Keep a small table made from outside data, so that the run stands without that data.
+
+        With no `fresh` one: the table kept before, or else the reference run's, which the second value flags.
+        """
+        own, reference = (
+            folder / "derived" / f"{_file_name(name)}.json" for folder in (self.folder, paths.bundled("data/reference"))
+        )
+        if fresh is not None:
+            store.write(own, fresh.to_json(orient="table", index=any(fresh.index.names), double_precision=15).encode())
+        for file in (own, reference):
+            if file.exists():
+                return pd.read_json(file, orient="table"), file is reference
+        return None, False
 
     def _add(self, name: str, block: Block) -> None:
         if (earlier := self._findings.blocks.get(name)) and earlier.kind != block.kind:

@@ -20,6 +20,7 @@ MIN_CONVERSATION = 1_900  # 100 turns of a few words each
 NOTEBOOK_START_S = 3.0
 REPORT_S = 2.0
 VISIBILITY = "05_cache_visibility"
+TRACES = "09_real_traces"
 LISTED_ENDPOINT_TOKENS = 16_000  # the most that it sends to each endpoint of --also
 ENERGY_WINDOW_S = 10
 _CUT_NAMES = {
@@ -152,11 +153,13 @@ WORK: dict[str, Callable[[Scale], Work]] = {
     "04_prefill_cost": _prefill_cost,
     VISIBILITY: _visibility,
     "06_energy": _energy,
+    TRACES: lambda scale: Work(),
 }
 
 
 def role_of(notebook: str) -> Role:
-    return "depth" if notebook == "03_depth" else "main"
+    """Agents' conversations are long, so they go to the model that was picked for its long context."""
+    return "depth" if notebook in ("03_depth", "07_break_causes", "08_real_agents", TRACES) else "main"
 
 
 def tokens_sent(notebooks: Sequence[str], scale: Scale) -> int:

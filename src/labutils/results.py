@@ -61,13 +61,11 @@ class SavedRun:
             trials = [trial for trial in self.records if trial.notebook == notebook]
             disturbed = wording.disturbances(trials, self.manifest)
             for claim_id, outcome in findings.claims.items():
-                notes = outcome.notes + (disturbed if outcome.estimate else [])
+                notes = outcome.notes + (disturbed if outcome.evidence == "live" else [])
                 judged[claim_id] = msgspec.structs.replace(outcome, notes=notes)
         outcomes = {}
         for claim_id, claim in published().claims.items():
-            if claim.notebook is None:
-                why = f"No notebook measures this; it needs {claim.needs}."
-            elif claim.notebook in self.missing:
+            if claim.notebook in self.missing:
                 why = f"{claim.notebook} is missing. {self.missing[claim.notebook]}"
             else:
                 why = f"Not part of this run. To measure it: labutils study --only {claim.notebook[3:]}"

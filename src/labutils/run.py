@@ -13,8 +13,9 @@ from typing import Any
 import msgspec
 import pandas as pd
 
-from labutils import environment, paths, prompts, store, tidy, wording
+from labutils import environment, paths, prompts, store, tidy, whatif, wording
 from labutils.calibration import expected_seconds
+from labutils.cost import CostModel
 from labutils.errors import LabError
 from labutils.fingerprint import fingerprint
 from labutils.links import Link, handed_over, other_links
@@ -110,6 +111,15 @@ class Run(Notes):
                 self._adopt(self.manifest, other_links(main, self._access, _kernel_lifetime))
             self._adopt(self.manifest, self._links)
         return {role: subject for role, subject in self.manifest.subjects.items() if role != "depth"}
+
+    def cost_model(self) -> CostModel:
+        """The caller's wait on this notebook's model: fitted to the run's trials, or with too few, its calibration."""
+        trials = [trial for trial in self._trials.values() if trial.role == self._role]
+        try:
+            return whatif.fit_waiting(tidy.samples(trials, self.manifest).query("not warmup"), self.model.name)
+        except LabError:
+            assert self.calibration.cost is not None
+            return self.calibration.cost
 
     def _link(self, role: Role) -> Link:
         if role == self._role and role not in self._links:

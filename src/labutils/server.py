@@ -66,11 +66,16 @@ def wait_until_up(process: subprocess.Popen[bytes], endpoint: Endpoint, log: Pat
     raise ServerGone(f"The server did not start ({last_words}). Its log is {log}.")
 
 
+def install_marker(package: str) -> Path:
+    """Exists once the package is whole."""
+    return paths.tools() / package.replace("=", "-") / ".complete"
+
+
 def install(package: str, program: str) -> Path:
-    """A program from conda-forge, under our own folder."""
-    prefix = paths.tools() / package
+    """A program from conda-forge, under our own folder. The package may name a version, as in `nodejs=24`."""
+    installed = install_marker(package)
+    prefix = installed.parent
     prefix.parent.mkdir(parents=True, exist_ok=True)
-    installed = prefix / ".complete"
     with FileLock(prefix.with_suffix(".lock")):
         if not installed.exists():
             print(f"Installing {package} from conda-forge into {prefix} ...", flush=True)

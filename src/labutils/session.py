@@ -29,7 +29,7 @@ DEFAULT_MODELS: dict[Role, tuple[str, str]] = {
 
 @dataclass(frozen=True)
 class Access:
-    """How to reach the server, and what the user has agreed to. Never stored."""
+    """How to reach the server and the user's own data, and what the user has agreed to. Never stored."""
 
     host: str | None = None
     api_key_env: str | None = None
@@ -37,6 +37,8 @@ class Access:
     download: bool = False
     yes: bool = False
     also: Sequence[str] = ()  # further endpoints, each as URL[,model=NAME][,key-env=NAME][,flag=on|off]
+    traces: Path | None = None
+    logs: Sequence[Path] = ()
 
     def confirm_cost(self, tokens: int, unknown: Sequence[str] = ()) -> None:
         extra = f", plus whatever {', '.join(unknown)} sends" if unknown else ""

@@ -10,13 +10,14 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from labutils import environment, notebooks, paths, plan, store, wording
 from labutils.calibration import ENOUGH_S
 from labutils.clients import ModelInfo, Ollama
-from labutils.errors import DISK_FULL, LabError, ServerGone, Truncated
+from labutils.errors import DiskFull, LabError, ServerGone, Truncated
 from labutils.links import HANDOVER, Handover, Link, other_links
 from labutils.privacy import scrub
 from labutils.progress import duration, ticking
@@ -39,9 +40,9 @@ def run_study(folder: Path | None, settings: Settings, access: Access, only: Seq
     with store.locked(folder):
         try:
             failures = _measure(folder, settings, access, available, picked)
-            for message in dict.fromkeys(failures):
+            for message in dict.fromkeys(map(str, failures)):
                 print(f"Error: {message}", file=sys.stderr)
-            if DISK_FULL not in failures:
+            if not any(isinstance(failure, DiskFull) for failure in failures):
                 _finish(folder, copy_to_reports)
         except BaseException as error:
             begun = (folder / store.MANIFEST).exists()
@@ -57,7 +58,7 @@ def run_study(folder: Path | None, settings: Settings, access: Access, only: Seq
 
 def _measure(
     folder: Path, settings: Settings, access: Access, available: dict[str, Path], picked: list[str]
-) -> list[str]:
+) -> list[LabError]:
     with ExitStack() as stack:
         session = stack.enter_context(open_session(access))
         manifest = environment.manifest_for(folder, session, settings)
@@ -68,8 +69,12 @@ def _measure(
             links |= other_links(links["main"], access, stack)
         elif access.also:
             raise LabError(f"--also is for {plan.VISIBILITY}, which this run leaves out. Add it to --only.")
+        if plan.TRACES not in names and (access.traces or access.logs):
+            raise LabError(f"--traces and --logs are for {plan.TRACES}, which this run leaves out. Add it to --only.")
         _prepare(folder, manifest, session, links, access, names)
-        return _run_notebooks(folder, manifest, session, links, {name: available[name] for name in names})
+        left = _seconds_left(folder, manifest, names)
+        _print_plan(folder, manifest, left)
+        return _run_notebooks(folder, manifest, session, links, access, available, left)
 
 
 def _how_to_continue(folder: Path) -> str:
@@ -114,7 +119,6 @@ def _prepare(
         manifest.plan |= steps
         manifest.cuts += limits + cuts
         store.write_json(folder / store.MANIFEST, manifest)
-    _print_plan(folder, manifest, names)
 
 
 def _models(
@@ -158,12 +162,11 @@ def _seconds_left(folder: Path, manifest: Manifest, names: list[str]) -> dict[st
     return {name: max(plan.NOTEBOOK_START_S, (manifest.plan[name].seconds or 0) - done[name]) for name in names}
 
 
-def _print_plan(folder: Path, manifest: Manifest, names: list[str]) -> None:
+def _print_plan(folder: Path, manifest: Manifest, left: dict[str, float]) -> None:
     facts = [f"{name}: {value}" for name, value in wording.facts(manifest).items()]
     print("", *facts, *(f"\nNOTE: {notice}" for notice in wording.model_notices(manifest)), sep="\n")
-    left = _seconds_left(folder, manifest, names)
     print(f"\nPlan: about {duration(sum(left.values()) + plan.REPORT_S)}, saved in {_shown(folder)}")
-    for name in names:
+    for name in left:
         step = manifest.plan[name]
         estimate = "not estimated" if step.seconds is None else duration(left[name])
         parameters = ", ".join(f"{key}={value}" for key, value in step.parameters.items())
@@ -172,20 +175,26 @@ def _print_plan(folder: Path, manifest: Manifest, names: list[str]) -> None:
 
 
 def _run_notebooks(
-    folder: Path, manifest: Manifest, session: Session, links: dict[Role, Link], files: dict[str, Path]
-) -> list[str]:
-    """Returns a message for each failure. A cut prompt, a dead server or a full disk stops the rest."""
-    left = _seconds_left(folder, manifest, list(files))
-    failures: list[str] = []
-    for name, file in files.items():
+    folder: Path,
+    manifest: Manifest,
+    session: Session,
+    links: dict[Role, Link],
+    access: Access,
+    files: dict[str, Path],
+    left: dict[str, float],
+) -> list[LabError]:
+    """Returns the failures. A cut prompt, a dead server or a full disk stops the rest."""
+    failures: list[LabError] = []
+    for name in list(left):
         started, estimate = time.time(), left.pop(name)
+        parameters = manifest.plan[name].parameters | (_own_data(access) if name == plan.TRACES else {})
         try:
             session.keep_only(plan.role_of(name))
-            _run_notebook(folder, manifest, links, file, started + estimate, sum(left.values()))
+            _run_notebook(folder, parameters, links, files[name], started + estimate, sum(left.values()))
         except LabError as error:
-            failures.append(str(error))
+            failures.append(error)
             print(f"{name} failed.", flush=True)
-            if str(error) == DISK_FULL:
+            if isinstance(error, DiskFull):
                 break
             _mark(folder, name, _scrubber(links)(str(error)))
             if isinstance(error, Truncated | ServerGone):
@@ -196,8 +205,14 @@ def _run_notebooks(
     return failures
 
 
+def _own_data(access: Access) -> dict[str, Any]:
+    """Parameters that the plan does not keep, and the executed notebook neither."""
+    traces = access.traces and str(access.traces.absolute())
+    return {"traces": traces, "logs": [str(log.absolute()) for log in access.logs], "download": access.download}
+
+
 def _run_notebook(
-    folder: Path, manifest: Manifest, links: dict[Role, Link], file: Path, due: float, later_s: float
+    folder: Path, parameters: dict[str, Any], links: dict[Role, Link], file: Path, due: float, later_s: float
 ) -> None:
     with tempfile.NamedTemporaryFile() as activity:
 
@@ -211,7 +226,7 @@ def _run_notebook(
         os.environ[HANDOVER] = msgspec.json.encode(handover).decode()
         try:
             with ticking(line, in_place=sys.stdout.isatty()):
-                notebooks.execute(file, folder, manifest.plan[file.stem].parameters, _scrubber(links))
+                notebooks.execute(file, folder, parameters, _scrubber(links))
         finally:
             del os.environ[HANDOVER]
 

@@ -7,6 +7,7 @@ from labutils.claims import Claim, Outcome, published
 from labutils.clients import ModelInfo, ServerInfo
 from labutils.machine import GIB, Conditions
 from labutils.schema import Manifest, Role, TrialRecord
+from labutils.stats import Estimate
 
 CUT_FOR_TIME = "Cut from the plan to save time. To measure it: labutils study with a larger --minutes."
 NO_HIT = "The cache gave no clear hit in this run, so there was nothing to lose."
@@ -47,6 +48,13 @@ def endpoint_name(server: ServerInfo, model: ModelInfo, flag: bool | None = None
 
 def needs_server(claim: Claim) -> str:
     return f"Only {server_name(claim.servers[0])} can answer this. To measure it: labutils study --host ITS_ADDRESS."
+
+
+def needs_model(claim: Claim, measured: Estimate) -> str:
+    return (
+        f"Only those models' templates can answer this; with the one here it was {measured.text(claim.unit)} "
+        f"[{claim.measure}]. To measure it: labutils study --only {claim.notebook[3:]} --depth-model ONE_OF_THEM."
+    )
 
 
 def facts(manifest: Manifest) -> dict[str, str]:

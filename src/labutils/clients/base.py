@@ -13,7 +13,7 @@ import urllib3
 
 from labutils.clients.endpoint import Endpoint
 from labutils.clients.usage import Fields, Reply, numeric_fields, read_reply
-from labutils.errors import Busy, LabError, ServerGone, Spoiled
+from labutils.errors import Busy, LabError, Overflow, ServerGone, Spoiled
 
 Json = dict[str, Any]
 OnToken = Callable[[], None] | None
@@ -126,7 +126,7 @@ class Http:
     def _failure(self, said: str, what: str) -> LabError:
         said = " ".join(self.endpoint.redact(said).split())[:300]
         if _OVERFLOW.search(said):
-            return LabError(
+            return Overflow(
                 "A prompt is longer than the server's context. Lower --tokens or --depth, or start the "
                 f"server with a larger context. It said: {said}"
             )
