@@ -1,0 +1,226 @@
+"""Reads a gateway's usage log, as CSV, TSV or JSON Lines, into the table of turns. docs/traces.md lists its columns."""
+
+import csv
+import re
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import pandas as pd
+
+from labutils.errors import LabError
+from labutils.traffic import spellings, turns
+from labutils.traffic.spellings import refuse
+
+ROUNDING_TOKENS = 128  # providers cache whole blocks, so even a pure append re-reads up to one
+HEADER_WITHIN = 30  # rows
+# Headers are compared by their letters and digits alone. Where a log has two for one column, the earlier wins.
+HEADERS = {
+    "conversation": "conversation_id conversation x_nw_conversation_id session_id session thread_id thread chat_id",
+    "time": "timestamp time datetime start_time started_at created_at created request_time ts time_s time_utc",
+    "date": "date day",
+    "prompt tokens": "prompt_tokens input_tokens tokens_prompt tokens_in prompt input",
+    "cached tokens": "cached_tokens cached_prompt_tokens cached_input_tokens prompt_cache_hit_tokens "
+    "cache_read_input_tokens cache_read_tokens cache_hit_tokens tokens_cached cached",
+    "client": "client client_name agent harness app user_agent",
+    "account": "account account_id customer customer_id user user_id team_id",
+    "model": "model model_name model_id",
+    "tool count": "tool_count tools_count num_tools n_tools tools",
+    "effort": "effort reasoning_effort",
+    "wait_s": "ttft_s ttft_seconds ttft_sec time_to_first_token_s wait_s ttft time_to_first_token",
+    "wait_ms": "ttft_ms time_to_first_token_ms",
+    "joules": "joules energy_joules energy_j",
+}
+REQUIRED = ("conversation", "time", "prompt tokens", "cached tokens")
+
+
+def _matched(headers: Iterable[Any]) -> dict[str, int]:
+    """The place of each column that we know. Of usage.prompt_tokens, the last part is enough."""
+
+    def bare(text: str) -> str:
+        return re.sub(r"[\W_]", "", text).lower()
+
+    spelled = [(bare(str(header)), bare(str(header).rpartition(".")[2])) for header in headers]
+    found = {}
+    for column, synonyms in HEADERS.items():
+        for synonym in reversed(synonyms.split()):
+            if places := [place for place, forms in enumerate(spelled) if bare(synonym) in forms]:
+                found[column] = places[0]
+    return found
+
+
+def _head(path: Path) -> list[str]:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return [file.readline(1_000_000) for _ in range(HEADER_WITHIN)]
+
+
+def _header(head: list[str]) -> tuple[int, str, dict[str, int]]:
+    """The line and the separator that give most known columns, and those columns."""
+    tried = [
+        (number, separator, _matched(next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])))
+        for number, line in enumerate(head)
+        for separator in ",;\t|"
+    ]
+    return max(tried, key=lambda attempt: len(attempt[2]))
+
+
+def _is_json(head: list[str]) -> bool:
+    return "".join(head).lstrip().startswith("{")
+
+
+def is_usage_log(path: str | Path) -> bool:
+    if not (path := Path(path)).is_file():
+        return False
+    if not _is_json(head := _head(path)):
+        return path.suffix.lower() in (".csv", ".tsv") or len(_header(head)[2]) >= 3
+    try:
+        first = msgspec.json.decode(next(line for line in head if line.strip()))
+    except msgspec.DecodeError:
+        return False
+    return "request" not in first and len(_matched(_flat([first]))) >= 2
+
+
+def _flat(records: list[Any]) -> pd.DataFrame:
+    """Nested objects become dotted columns, and a list (of tools, say) its length."""
+    table = pd.DataFrame(records, dtype=object)
+    for name in list(table):
+        kinds = set(map(type, cells := table[name].tolist()))
+        if dict in kinds:
+            inner = _flat([cell if isinstance(cell, dict) else {} for cell in cells])
+            table = pd.concat([table.drop(columns=name), inner.add_prefix(f"{name}.")], axis="columns")
+        elif list in kinds:
+            table[name] = np.array([len(cell) if isinstance(cell, list) else cell for cell in cells], object)
+    return table
+
+
+def _json_cells(path: Path) -> pd.DataFrame:
+    decode, parts = msgspec.json.Decoder(dict[str, Any]).decode, []
+    with path.open(encoding="utf-8-sig") as file:
+        lines = ((number, line) for number, line in enumerate(file, 1) if not line.isspace())
+        while chunk := dict(islice(lines, 20_000)):
+            records = []
+            for number, line in chunk.items():
+                try:
+                    records.append(decode(line))
+                except msgspec.DecodeError as error:
+                    raise LabError(f"row {number} is not a JSON object ({error}). Repair or delete it.") from None
+            table = _flat(records).set_axis(list(chunk))
+            parts.append(table[[name for name in table if _matched([name])]])
+    table = pd.concat(parts)
+    return pd.DataFrame({name: table.iloc[:, place].fillna("") for name, place in _matched(table).items()})
+
+
+def _csv_cells(path: Path, head: list[str]) -> tuple[pd.DataFrame, str]:
+    above, separator, places = _header(head)
+    if not places:
+        return pd.DataFrame(), separator
+    with path.open(encoding="utf-8-sig") as file:
+        for _ in range(above):
+            file.readline()
+        try:
+            options = {"na_filter": False, "skip_blank_lines": False, "skipinitialspace": True}
+            table = pd.read_csv(file, sep=separator, header=None, dtype=object, **options)
+        except pd.errors.ParserError as error:
+            if line := re.search(r"in line (\d+), saw", str(error)):
+                fault = f"row {int(line[1]) + above} has more cells than the header. Put values with {separator!r} in"
+                raise LabError(f"{fault} double quotes.") from None
+            raise LabError("a quoted cell never ends. Export the log again.") from None
+    table.index += above + 1
+    cells = table.iloc[1:, list(places.values())].set_axis(list(places), axis="columns")
+    return cells, separator
+
+
+def _block(cached: np.ndarray, prompt: np.ndarray) -> int:
+    """The step in which a model's cached counts move, where there are enough to tell and its prompts do not share it."""
+    counts = pd.unique(cached[cached > 0]).astype(int)
+    step = int(np.gcd.reduce(counts))
+    return step if len(counts) >= 8 and np.mean(prompt % step > 0) > 0.5 else 1
+
+
+def _predecessors(thread: np.ndarray, time_s: np.ndarray, prompt: np.ndarray, cached: np.ndarray) -> np.ndarray:
+    """-1 for a start. Within one tick of the log's clock, the shorter prompt came first."""
+    order, before = np.lexsort((cached, prompt, time_s, thread)), np.full(len(thread), -1)
+    before[order[1:]] = np.where(thread[order[1:]] == thread[order[:-1]], order[:-1], -1)
+    return before
+
+
+def _turns(cells: pd.DataFrame, point_is_usual: bool) -> pd.DataFrame:
+    if "date" in cells:
+        dated = "time" in cells and cells.time[:1].astype(str).str.match(r"\s*\d\d?:").all()
+        cells["time"] = cells.date.map(str) + " " + cells.time.map(str) if dated else cells.get("time", cells.date)
+    if missing := [name for name in REQUIRED if name not in cells]:
+        known = ", ".join(HEADERS[missing[0]].split()[:3])
+        raise LabError(f"no column gives the {missing[0]}. Name it one of: {known}.")
+    nameless = cells[pd.isna(spellings.words(cells.conversation))]
+    cells = cells.drop(nameless.index[nameless.map(lambda cell: not str(cell).strip()).all(axis="columns")])
+    if cells.empty:
+        raise LabError("there is no request under the header.")
+
+    def number(name: str, whole: bool) -> np.ndarray:
+        return spellings.numbers(cells[name], whole, point_is_usual) if name in cells else np.full(len(cells), np.nan)
+
+    text = {
+        name: spellings.words(cells[name]) for name in ("conversation", "client", "account", "model") if name in cells
+    }
+    prompt, cached = number("prompt tokens", True), number("cached tokens", True)
+    for name, bad, fault in [
+        ("conversation", pd.isna(text["conversation"]), "but every request needs one. Fill it in, or delete the row."),
+        ("prompt tokens", ~(prompt <= 10**9), "but every request needs a count. Fill it in, or delete the row."),
+        ("cached tokens", cached > prompt, "above the prompt tokens. Those must count the whole input, cached or not."),
+    ]:
+        if bad.any():
+            refuse(cells[name], bad, fault)
+
+    # Two accounts may use one id, and a cache belongs to one model: a title from a small model breaks nothing.
+    keys = {name: pd.factorize(text[name])[0] for name in ("conversation", "account", "model") if name in text}
+    thread = pd.DataFrame(keys).groupby(list(keys)).ngroup().to_numpy()
+    time_s, *others = spellings.times(cells.time, point_is_usual)
+    before = _predecessors(thread, time_s, prompt, cached)
+    for other in others:
+        if (other != time_s).any() and (moved := _predecessors(thread, other, prompt, cached) != before).any():
+            fault = "where day and month could be either way round, and that reorders a conversation."
+            refuse(cells.time, moved & (other != time_s), f"{fault} Write dates as 2026-10-31.")
+
+    allowance = np.full(len(cells), ROUNDING_TOKENS)
+    for rows in cells.groupby(keys.get("model", np.zeros(len(cells)))).indices.values():
+        allowance[rows] = max(ROUNDING_TOKENS, _block(cached[rows], prompt[rows]))
+    lost = np.minimum(prompt[before], prompt) - cached
+    kind = np.select([before < 0, np.isnan(cached), prompt[before] - cached <= allowance], [0, 1, 2], 3)
+
+    def changed(values: np.ndarray) -> Any:
+        return pd.arrays.BooleanArray(
+            values != values[before], pd.isna(values) | pd.isna(values[before]) | (before < 0)
+        )
+
+    effort = spellings.words(cells.effort) if "effort" in cells else np.full(len(cells), None)
+    return turns.table(
+        **text,
+        time_s=time_s,
+        predecessor=pd.arrays.IntegerArray(before, before < 0),
+        prompt_tokens=prompt.astype(int),
+        cached_tokens=cached,
+        reread_tokens=np.where(lost <= allowance, 0, lost),
+        outcome=np.array(["start", "unknown", "append", "break"], object)[kind],
+        tools_changed=changed(number("tool count", True)),
+        effort_changed=changed(effort),
+        wait_s=number("wait_s", False) if "wait_s" in cells else number("wait_ms", False) / 1000,
+        joules=number("joules", False),
+    )
+
+
+def read_usage_log(path: str | Path) -> pd.DataFrame:
+    """The table of turns, with the cached tokens that the provider reported."""
+    try:
+        if _is_json(head := _head(Path(path))):
+            return _turns(_json_cells(Path(path)), point_is_usual=True)
+        cells, separator = _csv_cells(Path(path), head)
+        return _turns(cells, point_is_usual=separator == ",")
+    except UnicodeDecodeError:
+        raise LabError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from None
+    except OSError as error:
+        raise LabError(f"{path} cannot be read: {error.strerror}.") from None
+    except LabError as error:
+        raise LabError(f"{path}: {error}") from None
