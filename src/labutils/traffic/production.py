@@ -1,6 +1,5 @@
 """Article 2's production analysis over a table of turns. Every measure is a ratio of sums over conversations."""
 
-import math
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -9,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from labutils.cost import CostModel
-from labutils.stats import Estimate
-from labutils.traffic.resampling import Resampled, add_up
+from labutils.stats import Estimate, written
+from labutils.traffic.resampling import Resampled, add_up, is_unsure
 from labutils.traffic.turns import DEPTHS, depth, is_big_break, new_tokens
 
 SMALL_BREAK = 5_000
@@ -100,7 +99,7 @@ def sums(turns: pd.DataFrame) -> pd.DataFrame:
 
 def _client_range(shares: list[Estimate]) -> Estimate:
     """Bounded by the clients' own intervals: a resampled highest ÷ lowest would exceed 1 even for equal clients."""
-    sure = [share for share in shares if not math.isnan(share.low)]
+    sure = [share for share in shares if not is_unsure(share)]
     values, lows, highs = np.array([(s.value, s.low, s.high) for s in (sure if len(sure) > 1 else shares)]).T
     low, high = np.maximum(1, lows.max() / highs.min()), highs.max() / lows.min()
     return Estimate(float(values.max() / values.min()), float(low), float(high), shares[0].n, "95% interval")
@@ -128,6 +127,23 @@ def measures(fleet: Resampled) -> pd.DataFrame:
 def summary(turns: pd.DataFrame) -> pd.DataFrame:
     """`measure`, `value`, `low`, `high` and `unit`. A share runs from 0 to 1 and has the unit "%"."""
     return measures(Resampled(sums(turns))).drop(columns=["key", "conversations"])
+
+
+def estimate(found: pd.DataFrame | None, key: str) -> Estimate | None:
+    """One row of `measures`, if the data gave it."""
+    for row in [] if found is None else found[found.key == key].itertuples():
+        return Estimate(float(row.value), float(row.low), float(row.high), int(row.conversations), "95% interval")
+    return None
+
+
+def printed(found: pd.DataFrame) -> pd.DataFrame:
+    """`summary` or `measures` as text."""
+    rows = [
+        (row.measure, written(row.value, row.unit), f"{written(row.low, row.unit)} to {written(row.high, row.unit)}")
+        for row in found.itertuples()
+    ]
+    table = pd.DataFrame(rows, columns=["Measure", "Value", "95% interval"])
+    return table.replace({"95% interval": {"unknown to unknown": "too few conversations"}})
 
 
 def workload(turns: pd.DataFrame) -> pd.DataFrame:

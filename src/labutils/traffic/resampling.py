@@ -9,11 +9,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from labutils.stats import Estimate
+from labutils.stats import Estimate, written
 
 MIN_CONVERSATIONS = 10  # behind each sum of a ratio; with fewer it gets no interval
 MAX_ROWS = 2_000  # more conversations are pooled at random, which keeps the spread and bounds the work
 RESAMPLES = 2_000
+TOO_FEW = "too few conversations for an interval"
+
+
+def is_unsure(found: Estimate) -> bool:
+    return math.isnan(found.low)
+
+
+def told(found: Estimate, unit: str) -> str:
+    return f"{written(found.value, unit)} ({TOO_FEW})" if is_unsure(found) else found.text(unit)
 
 
 def add_up(conversation: np.ndarray, terms: Iterable[dict[str, Any]]) -> pd.DataFrame:
@@ -26,6 +35,15 @@ def add_up(conversation: np.ndarray, terms: Iterable[dict[str, Any]]) -> pd.Data
             total = np.bincount(row[adding], values[adding], min(len(pool), MAX_ROWS))
             columns[name] = total if (total % 1).any() else total.astype(int)
     return pd.DataFrame(columns)
+
+
+def packed(sums: pd.DataFrame) -> pd.DataFrame:
+    """One line of text for each sum, which a run folder stores in a fraction of the space."""
+    return pd.DataFrame({"name": sums.columns, "cells": [" ".join(f"{x:.12g}" for x in sums[name]) for name in sums]})
+
+
+def unpacked(table: pd.DataFrame) -> pd.DataFrame:
+    return pd.DataFrame({row.name: np.array(row.cells.split(), float) for row in table.itertuples()})
 
 
 class Resampled:

@@ -109,12 +109,14 @@ def read_traces(path: str | Path) -> pd.DataFrame:
             raise LabError(f"{name} is over {MAX_FILE_BYTES // 10**6} MB, the limit for one trace. Leave it out.")
         try:
             trace = msgspec.json.decode(content, type=_Trace)
-            found[name] = rows = []
+            rows: list[tuple[Any, ...]] = []
             _add_rows(rows, trace.requests, trace.block_size)
+            found[name] = rows
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             found[name] = str(error)  # harmless if it turns out to lie outside an archive's traces/
     in_traces = [name for name in found if PurePosixPath(name).parent.name == "traces"]
-    rows, names, offsets = [], [], []
+    names: list[str] = []
+    rows, offsets = [], []
     for name in sorted(in_traces or found):
         if isinstance(part := found[name], str):
             raise LabError(f"{name} in {path} is damaged or is not a trace ({part}). Replace it or remove it.")

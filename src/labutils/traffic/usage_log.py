@@ -3,6 +3,8 @@
 import csv
 import re
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,7 @@ HEADER_WITHIN = 30  # rows
 # Headers are compared by their letters and digits alone. Where a log has two for one column, the earlier wins.
 HEADERS = {
     "conversation": "conversation_id conversation x_nw_conversation_id session_id session thread_id thread chat_id",
-    "time": "timestamp time datetime start_time started_at created_at created request_time ts time_s time_utc",
+    "time": "timestamp datetime start_time started_at created_at created request_time ts time_utc time time_s",
     "date": "date day",
     "prompt tokens": "prompt_tokens input_tokens tokens_prompt tokens_in prompt input",
     "cached tokens": "cached_tokens cached_prompt_tokens cached_input_tokens prompt_cache_hit_tokens "
@@ -37,17 +39,18 @@ HEADERS = {
 REQUIRED = ("conversation", "time", "prompt tokens", "cached tokens")
 
 
+@cache
+def _bare(text: str) -> str:
+    return re.sub(r"[\W_]", "", text).lower()
+
+
 def _matched(headers: Iterable[Any]) -> dict[str, int]:
     """The place of each column that we know. Of usage.prompt_tokens, the last part is enough."""
-
-    def bare(text: str) -> str:
-        return re.sub(r"[\W_]", "", text).lower()
-
-    spelled = [(bare(str(header)), bare(str(header).rpartition(".")[2])) for header in headers]
+    spelled = [(_bare(str(header)), _bare(str(header).rpartition(".")[2])) for header in headers]
     found = {}
     for column, synonyms in HEADERS.items():
         for synonym in reversed(synonyms.split()):
-            if places := [place for place, forms in enumerate(spelled) if bare(synonym) in forms]:
+            if places := [place for place, forms in enumerate(spelled) if _bare(synonym) in forms]:
                 found[column] = places[0]
     return found
 
@@ -76,11 +79,11 @@ def is_usage_log(path: str | Path) -> bool:
         return False
     if not _is_json(head := _head(path)):
         return path.suffix.lower() in (".csv", ".tsv") or len(_header(head)[2]) >= 3
-    try:
-        first = msgspec.json.decode(next(line for line in head if line.strip()))
-    except msgspec.DecodeError:
-        return False
-    return "request" not in first and len(_matched(_flat([first]))) >= 2
+    for line in head:
+        with suppress(msgspec.DecodeError):
+            first = msgspec.json.decode(line, type=dict[str, Any])
+            return "request" not in first and len(_matched(_flat([first]))) >= 2
+    return False
 
 
 def _flat(records: list[Any]) -> pd.DataFrame:
@@ -97,20 +100,20 @@ def _flat(records: list[Any]) -> pd.DataFrame:
 
 
 def _json_cells(path: Path) -> pd.DataFrame:
-    decode, parts = msgspec.json.Decoder(dict[str, Any]).decode, []
+    decode, parts, done = msgspec.json.Decoder(dict[str, Any]).decode, [], 0
     with path.open(encoding="utf-8-sig") as file:
-        lines = ((number, line) for number, line in enumerate(file, 1) if not line.isspace())
-        while chunk := dict(islice(lines, 20_000)):
-            records = []
-            for number, line in chunk.items():
-                try:
-                    records.append(decode(line))
-                except msgspec.DecodeError as error:
-                    raise LabError(f"row {number} is not a JSON object ({error}). Repair or delete it.") from None
-            table = _flat(records).set_axis(list(chunk))
+        while lines := list(islice(file, 20_000)):
+            records: list[dict[str, Any]] = []
+            try:
+                records.extend({} if line.isspace() else decode(line) for line in lines)
+            except msgspec.DecodeError as error:
+                row = done + len(records) + 1
+                raise LabError(f"row {row} is not a JSON object ({error}). Repair it, or delete it.") from None
+            table, done = _flat(records), done + len(lines)
             parts.append(table[[name for name in table if _matched([name])]])
-    table = pd.concat(parts)
-    return pd.DataFrame({name: table.iloc[:, place].fillna("") for name, place in _matched(table).items()})
+    table = pd.concat(parts).set_axis(range(1, done + 1))
+    places = _matched(table)
+    return table.iloc[:, list(places.values())].set_axis(list(places), axis="columns")
 
 
 def _csv_cells(path: Path, head: list[str]) -> tuple[pd.DataFrame, str]:
@@ -134,7 +137,7 @@ def _csv_cells(path: Path, head: list[str]) -> tuple[pd.DataFrame, str]:
 
 
 def _block(cached: np.ndarray, prompt: np.ndarray) -> int:
-    """The step in which a model's cached counts move, where there are enough to tell and its prompts do not share it."""
+    """The step in which a model's cached counts move, if they are enough to tell and its prompts do not share it."""
     counts = pd.unique(cached[cached > 0]).astype(int)
     step = int(np.gcd.reduce(counts))
     return step if len(counts) >= 8 and np.mean(prompt % step > 0) > 0.5 else 1
@@ -148,14 +151,17 @@ def _predecessors(thread: np.ndarray, time_s: np.ndarray, prompt: np.ndarray, ca
 
 
 def _turns(cells: pd.DataFrame, point_is_usual: bool) -> pd.DataFrame:
-    if "date" in cells:
-        dated = "time" in cells and cells.time[:1].astype(str).str.match(r"\s*\d\d?:").all()
-        cells["time"] = cells.date.map(str) + " " + cells.time.map(str) if dated else cells.get("time", cells.date)
+    blank = cells
+    for name in cells:
+        blank = blank[pd.isna(spellings.words(blank[name]))]
+    cells = cells.drop(blank.index)
+    if "date" in cells and ("time" not in cells or ":" in "".join(map(str, cells.date[:1]))):
+        cells["time"] = cells.date
+    elif "date" in cells and re.match(r"\s*\d\d?:", "".join(map(str, cells.time[:1]))):
+        cells["time"] = cells.date.map(str) + " " + cells.time.map(str)
     if missing := [name for name in REQUIRED if name not in cells]:
         known = ", ".join(HEADERS[missing[0]].split()[:3])
         raise LabError(f"no column gives the {missing[0]}. Name it one of: {known}.")
-    nameless = cells[pd.isna(spellings.words(cells.conversation))]
-    cells = cells.drop(nameless.index[nameless.map(lambda cell: not str(cell).strip()).all(axis="columns")])
     if cells.empty:
         raise LabError("there is no request under the header.")
 
@@ -175,8 +181,8 @@ def _turns(cells: pd.DataFrame, point_is_usual: bool) -> pd.DataFrame:
             refuse(cells[name], bad, fault)
 
     # Two accounts may use one id, and a cache belongs to one model: a title from a small model breaks nothing.
-    keys = {name: pd.factorize(text[name])[0] for name in ("conversation", "account", "model") if name in text}
-    thread = pd.DataFrame(keys).groupby(list(keys)).ngroup().to_numpy()
+    keys = {name: pd.factorize(text[name])[0] + 1 for name in ("conversation", "account", "model") if name in text}
+    thread = np.ravel_multi_index(list(keys.values()), [key.max() + 1 for key in keys.values()])
     time_s, *others = spellings.times(cells.time, point_is_usual)
     before = _predecessors(thread, time_s, prompt, cached)
     for other in others:
@@ -195,7 +201,7 @@ def _turns(cells: pd.DataFrame, point_is_usual: bool) -> pd.DataFrame:
             values != values[before], pd.isna(values) | pd.isna(values[before]) | (before < 0)
         )
 
-    effort = spellings.words(cells.effort) if "effort" in cells else np.full(len(cells), None)
+    effort = spellings.words(cells.effort, fold=True) if "effort" in cells else np.full(len(cells), None)
     return turns.table(
         **text,
         time_s=time_s,
