@@ -1,7 +1,9 @@
 """Article 2's production analysis over a table of turns. Every measure is a ratio of sums over conversations."""
 
+import math
 import operator
 from collections.abc import Iterator
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ import pandas as pd
 
 from labutils.cost import CostModel
 from labutils.stats import Estimate, written
-from labutils.traffic.resampling import Resampled, add_up, is_unsure
+from labutils.traffic.resampling import Resampled, add_up
 from labutils.traffic.turns import DEPTHS, depth, is_big_break, new_tokens
 
 SMALL_BREAK = 5_000
@@ -98,11 +100,15 @@ def sums(turns: pd.DataFrame) -> pd.DataFrame:
 
 
 def _client_range(shares: list[Estimate]) -> Estimate:
-    """Bounded by the clients' own intervals: a resampled highest ÷ lowest would exceed 1 even for equal clients."""
-    sure = [share for share in shares if not is_unsure(share)]
-    values, lows, highs = np.array([(s.value, s.low, s.high) for s in (sure if len(sure) > 1 else shares)]).T
-    low, high = np.maximum(1, lows.max() / highs.min()), highs.max() / lows.min()
-    return Estimate(float(values.max() / values.min()), float(low), float(high), shares[0].n, "95% interval")
+    """Bounded over every pair at once: a resampled highest ÷ lowest would exceed 1 even for equal clients."""
+    sure = [share for share in shares if share.low > 0]
+    values, lows, highs = np.log([(s.value, s.low or np.nan, s.high) for s in (sure if len(sure) > 1 else shares)]).T
+    gaps, errors = np.subtract.outer(values, values), (highs - lows) / (2 * 1.96)
+    # A client that happened to see few breaks also looks too steady, so a pair shares the larger of its errors.
+    margins = NormalDist().inv_cdf(1 - 0.025 / math.comb(len(values), 2)) * 2**0.5 * np.maximum.outer(errors, errors)
+    np.fill_diagonal(margins, 0)
+    low, high = math.exp((gaps - margins).max()), math.exp((gaps + margins).max())
+    return Estimate(math.exp(gaps.max()), low, high, shares[0].n, "95% interval")
 
 
 def measures(fleet: Resampled) -> pd.DataFrame:
@@ -117,7 +123,7 @@ def measures(fleet: Resampled) -> pd.DataFrame:
             rate = fleet.ratio(f"breaks of {client}", f"judged of {client}")
             found[f"uncached-{number}"] = (f"Input not cached: {client}", "%", share)
             found[f"breaks-{number}"] = (f"Follow-ups that break: {client}", "%", rate)
-        if all(share.value for share in shares):
+        if len(shares := [share for share in shares if share.value > 0]) > 1:
             found["uncached-range"] = ("Input not cached, highest client ÷ lowest", "×", _client_range(shares))
     rows = [(key, wording, e.value, e.low, e.high, unit, e.n) for key, (wording, unit, e) in found.items()]
     table = pd.DataFrame(rows, columns=["key", "measure", "value", "low", "high", "unit", "conversations"])
