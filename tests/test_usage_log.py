@@ -182,7 +182,7 @@ def test_pooling_many_conversations_keeps_the_interval(read, monkeypatch):
 def test_a_few_long_conversations_give_no_interval(read):
     summary = production.summary(read(csv(logs.planted(4, 500)[0])))
     assert len(summary) > 10 and summary.low.isna().all() and summary.high.isna().all()
-    assert set(production.printed(summary)["95% interval"]) == {"too few conversations"}
+    assert set(production.printed(summary)["95% interval"]) == {"too few cases"}
 
 
 def test_equal_clients_are_not_told_apart(read):

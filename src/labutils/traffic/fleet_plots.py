@@ -19,14 +19,21 @@ def big_breaks_by_depth(sums: pd.DataFrame, ax: Axes) -> None:
     rates = [fleet.ratio(f"big {label}", f"known {label}") for label in DEPTHS]
     value, low, high = 1000 * np.array([(rate.value, rate.low, rate.high) for rate in rates]).T
     rows = np.arange(len(DEPTHS))
-    ax.plot(value, rows, "o", color=BLUE, markersize=6, clip_on=False, label="in the traces, with any 95% interval")
+    ax.plot(
+        value,
+        rows,
+        "o",
+        color=BLUE,
+        markersize=6,
+        clip_on=False,
+        label="in the traces, with its 95% interval where there is one",
+    )
     ax.hlines(rows, low, high, color=BLUE)
     ax.plot(1000 * (published().claims["depth-rate"].published or 0), rows[-1], label="published", **PUBLISHED)
     title = f"Past 128k, {written(value[-1])} follow-ups in 1,000 re-read over half the prompt"
     ax.set(title="No follow-up here goes past 128k" if np.isnan(value[-1]) else title)
     ax.set(xlabel="big breaks per 1,000 follow-ups", xlim=(0, None), ylabel="prompt (tokens)")
     ax.set(yticks=rows, yticklabels=DEPTHS, ylim=(len(rows) - 0.5, -0.5))
-    ax.figure.set_figheight(2.0)  # type: ignore[union-attr]
 
 
 @styled

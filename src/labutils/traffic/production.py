@@ -35,7 +35,14 @@ MEASURES = {
     "unexplained": ("Re-read tokens that follow neither change", "%", "steady re-read", "watched re-read"),
     "tool-turns": ("Tool changes' share of follow-ups", "%", "retooled", "seen"),
     "tool-tokens": ("Tool changes' share of re-read tokens", "%", "retooled re-read", "seen re-read"),
-    "tool-change-share": ("The second share ÷ the first", "×", "retooled re-read", "seen re-read", "retooled", "seen"),
+    "tool-change-share": (
+        "Their token share ÷ their turn share",
+        "×",
+        "retooled re-read",
+        "seen re-read",
+        "retooled",
+        "seen",
+    ),
     "accounts": ("Tool changes' re-read in the top three accounts", "%", "top accounts", "all accounts"),
     "energy": ("Mean energy at 40k to 60k tokens, miss ÷ hit", "×", "miss joules", "miss", "hit joules", "hit"),
     "break-rate": ("Break rate, OpenCode and Pi ÷ deepseek-harness", "×", "rivals broke", "rivals", "dsh broke", "dsh"),
@@ -50,6 +57,7 @@ def _terms(turns: pd.DataFrame, conversation: np.ndarray) -> Iterator[dict[str, 
     judged, deep = broke | appended, bucket == DEPTHS.index(DEEP)
     yield {"requests": np.ones(len(turns)), "input": counted, "uncached": uncached, "judged": judged, "breaks": broke}
     yield {"sized": broke & known, "small": broke & (reread <= SMALL_BREAK)}
+    yield {"forgiven": appended & (turns.previous_tokens - cached >= 64)}
 
     for index, label in enumerate(DEPTHS):
         yield {f"known {label}": known & (bucket == index), f"big {label}": big & (bucket == index)}
@@ -149,7 +157,7 @@ def printed(found: pd.DataFrame) -> pd.DataFrame:
         for row in found.itertuples()
     ]
     table = pd.DataFrame(rows, columns=["Measure", "Value", "95% interval"])
-    return table.replace({"95% interval": {"unknown to unknown": "too few conversations"}})
+    return table.replace({"95% interval": {"unknown to unknown": "too few cases"}})
 
 
 def workload(turns: pd.DataFrame) -> pd.DataFrame:

@@ -14,7 +14,7 @@ from labutils.stats import Estimate, written
 MIN_CONVERSATIONS = 10  # behind each sum of a ratio; with fewer it gets no interval
 MAX_ROWS = 2_000  # more conversations are pooled at random, which keeps the spread and bounds the work
 RESAMPLES = 2_000
-TOO_FEW = "too few conversations for an interval"
+TOO_FEW = "too few conversations with such requests for an interval"
 
 
 def is_unsure(found: Estimate) -> bool:
@@ -22,7 +22,8 @@ def is_unsure(found: Estimate) -> bool:
 
 
 def told(found: Estimate, unit: str) -> str:
-    return f"{written(found.value, unit)} ({TOO_FEW})" if is_unsure(found) else found.text(unit)
+    bounds = TOO_FEW if is_unsure(found) else f"95% interval {written(found.low, unit)} to {written(found.high, unit)}"
+    return f"{written(found.value, unit)} ({bounds})"
 
 
 def add_up(conversation: np.ndarray, terms: Iterable[dict[str, Any]]) -> pd.DataFrame:
