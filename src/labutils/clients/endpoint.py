@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from labutils.errors import LabError
 
 OLLAMA_PORT = 11434
-_CREDENTIAL = re.compile(r"auth|key|token|secret|cookie", re.IGNORECASE)
+CREDENTIAL = re.compile(r"auth|key|token|secret|cookie", re.IGNORECASE)
 _HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+):[ \t]*([ -~]*)", re.ASCII)
 
 
@@ -86,7 +86,7 @@ class Endpoint:
 
     @property
     def has_credential(self) -> bool:
-        return any(_CREDENTIAL.search(name) for name in self.headers)
+        return any(CREDENTIAL.search(name) for name in self.headers)
 
     def redact(self, text: str) -> str:
         """Servers quote a bad key back, whole or with stars in the middle."""

@@ -1,0 +1,109 @@
+"""An audit in words and small tables, for the console, the PDF and the explorer."""
+
+import json
+from collections.abc import Sequence
+
+import msgspec
+
+from labutils.stats import written
+from labutils.traffic.audit import Turn
+from labutils.traffic.causes import FIXES
+
+SERVER_LOST = "The prompt was intact, but the server lost it"
+_OTHER_FIXES = {
+    "server lost it": "Keep the model loaded (OLLAMA_KEEP_ALIVE), and send titles and sub-agents to another model.",
+    "summary requests": "Let the summary request begin with the conversation's own prompt.",
+}
+
+
+class Cost(msgspec.Struct):
+    cause: str
+    requests: int
+    lost_tokens: int
+    uncached_tokens: int
+    reread_tokens: int
+    seconds: float | None  # None unless every one of the requests was timed
+    fix: str
+
+
+def ranked(turns: Sequence[Turn]) -> list[Cost]:
+    """Costliest first: by seconds where all were timed, else by tokens re-read."""
+    rows: dict[str, list[tuple[int, int, int, float | None]]] = {}
+    for turn in turns:
+        if turn.cause:
+            row = (turn.lost_tokens, turn.uncached_tokens, turn.reread_tokens, turn.seconds)
+            rows.setdefault(turn.cause, []).append(row)
+        elif turn.summary:
+            rows.setdefault("summary requests", []).append(
+                (0, turn.uncached_tokens, turn.uncached_tokens, turn.seconds)
+            )
+        elif turn.server_lost:
+            cached = turn.cached_reported or 0
+            lost = turn.cached_expected - cached
+            rows.setdefault("server lost it", []).append((lost, turn.prompt_tokens - cached, lost, turn.seconds))
+    costs = []
+    for cause, found in rows.items():
+        lost_each, uncached, reread, seconds = zip(*found, strict=True)
+        total_s = None if None in seconds else sum(seconds)
+        fix = (FIXES | _OTHER_FIXES)[cause]
+        costs.append(Cost(cause, len(found), sum(lost_each), sum(uncached), sum(reread), total_s, fix))
+    timed = all(cost.seconds is not None for cost in costs)
+    return sorted(costs, key=lambda cost: -((cost.seconds or 0) if timed else cost.reread_tokens))
+
+
+def overview(turns: Sequence[Turn]) -> str:
+    starts, appends, breaks = (sum(turn.outcome == name for turn in turns) for name in ("start", "append", "break"))
+    share = sum(turn.cached_expected for turn in turns) / sum(turn.prompt_tokens for turn in turns)
+    text = (
+        f"Requests: {len(turns):,} (starts {starts:,}, appends {appends:,}, breaks {breaks:,}). "
+        f"The prompts allow {share:.1%} of all input to be cached"
+    )
+    if counted := [turn for turn in turns if turn.cached_reported is not None and not turn.truncated]:
+        reported = sum(turn.cached_reported or 0 for turn in counted) / sum(turn.prompt_tokens for turn in counted)
+        text += f"; the server reported {reported:.1%}, over the {len(counted):,} requests with a count"
+    return f"{text}."
+
+
+def quoted(text: str | None) -> str:
+    """On one line, with nothing that a terminal would act on."""
+    return "".join(letter if letter.isprintable() else json.dumps(letter)[1:-1] for letter in text or "")
+
+
+def _lost(turn: Turn) -> str:
+    how = "by its own count" if turn.server_lost == "reported" else "inferred from time"
+    return f"{SERVER_LOST if turn.outcome == 'append' else 'The server lost the rest too'} ({how})."
+
+
+def live_line(turn: Turn) -> str:
+    if turn.failed:
+        cached = "failed or cancelled"
+    elif turn.truncated:
+        cached = "PROBABLY CUT by the server: raise its context"
+    elif turn.cached_reported is not None:
+        cached = f"cache {turn.cached_reported / turn.prompt_tokens:4.0%} reported"
+    else:
+        cached = f"cache {turn.cached_expected / turn.prompt_tokens:4.0%} expected"
+    about = "~" * (turn.sized_by == "estimated")
+    parts = [f"#{turn.index:<4}{cached}", f"{about + format(turn.prompt_tokens, ','):>8} tokens"]
+    parts += [] if turn.seconds is None else [f"{turn.seconds:6.2f} s"]
+    if turn.cause:
+        parts.append(f"BREAK: {turn.cause} at {turn.where}, about {turn.lost_tokens:,} tokens lost")
+    else:
+        parts.append("summary" if turn.summary else turn.outcome)
+    return "  ".join(parts + [_lost(turn)] * bool(turn.server_lost))
+
+
+def explained(turn: Turn) -> list[str]:
+    """A break, or a miss that was the server's."""
+    place = f"Request {turn.index} ({quoted(turn.file)}, line {turn.line}) after request {turn.predecessor}"
+    if not turn.cause:
+        return [f"{place}: {_lost(turn)}"]
+    took = "" if turn.seconds is None else f"; it took {written(turn.seconds, 's')}"
+    return [
+        f"{place}: {turn.cause}, first at {turn.where}",
+        f"  before: {quoted(turn.before)}",
+        f"  after:  {quoted(turn.after)}",
+        f"  {turn.lost_tokens:,} tokens of the prefix lost, {turn.uncached_tokens:,} of {turn.prompt_tokens:,} "
+        f"uncached{took}. {_lost(turn) if turn.server_lost else ''}".rstrip(),
+        f"  fix: {FIXES[turn.cause]}",
+    ]

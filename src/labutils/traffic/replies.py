@@ -1,0 +1,62 @@
+"""The usage and timings of a reply that passed through the recorder, streamed or not, in any of the four APIs."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+import msgspec
+
+from labutils.clients import Json, Reply
+from labutils.clients.usage import Fields, numeric_fields, read_reply
+
+Chunks = list[tuple[float, bytes]]  # seconds since the request, and what arrived then
+
+LAST_RECORD = re.compile(
+    rb'^data: ?\[DONE\]|"done_reason":|"type": ?"(message_stop|response\.completed)"', re.MULTILINE
+)
+_COUNTS = re.compile(rb'"usage": ?\{|eval_count"|"timings"')
+_KEPT = re.compile(r"(usage|timings)\.|\w+_(count|duration)$")
+
+
+def _lines(chunks: Chunks) -> Iterator[tuple[float, bytes]]:
+    pending = b""
+    for arrived_s, chunk in [*chunks, (chunks[-1][0], b"\n")]:
+        *lines, pending = (pending + chunk).split(b"\n")
+        yield from ((arrived_s, line.removeprefix(b"data:").strip()) for line in lines)
+
+
+def _record(text: bytes) -> Json:
+    with suppress(ValueError):
+        return msgspec.json.decode(text, type=Json)
+    return {}
+
+
+def _has_output(record: Json) -> bool:
+    """Openings, role chunks and keep-alives come before the prompt has been read."""
+    if kind := record.get("type"):
+        return kind.endswith("delta")
+    choice = (record.get("choices") or [{}])[0]
+    said = record.get("message") or choice.get("delta") or {"text": record.get("response") or choice.get("text")}
+    return any(value for name, value in said.items() if name != "role")
+
+
+def read_chunks(chunks: Chunks) -> Reply:
+    """`wait_s` equals `total_s` where the first token came with the end, as it does when nothing is streamed."""
+    total_s, wait_s = chunks[-1][0], None
+    records = [whole] if (whole := _record(b"".join(chunk for _, chunk in chunks))) else []
+    for arrived_s, line in () if whole else _lines(chunks):
+        if wait_s is None and _has_output(_record(line)):
+            wait_s = arrived_s
+        if _COUNTS.search(line):
+            records.append(_record(line))
+    fields: Fields = {}
+    for record in records:
+        # Anthropic's opening event and Responses' closing one wrap the reply.
+        inner = record.get("response" if "response" in record else "message") if record.get("type") else None
+        found = numeric_fields(inner if isinstance(inner, dict) else record)
+        fields |= {
+            name: value
+            for name, value in found.items()
+            if _KEPT.match(name) and (value is not None or name not in fields)
+        }
+    return read_reply(fields, total_s if wait_s is None else wait_s, total_s)
