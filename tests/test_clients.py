@@ -20,7 +20,7 @@ from support import fakes
 from support.servers import ROOT
 
 TEST_DATA = Path(os.environ.get("LABUTILS_TEST_DATA", ROOT.parent / "shared" / "data"))
-HELLO = [{"role": "user", "content": "hello"}]
+HELLO = {"messages": [{"role": "user", "content": "hello"}]}
 
 
 @pytest.mark.parametrize(

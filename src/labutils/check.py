@@ -13,19 +13,18 @@ from labutils import environment, prompts, wording
 from labutils.calibration import count_tokens
 from labutils.clients import Ollama, ServerInfo
 from labutils.clients.ollama import version_of
-from labutils.errors import LabError, Spoiled
+from labutils.errors import LabError, Overflow
 from labutils.prompts import QUESTION
 from labutils.schema import Calibration, Sample
 from labutils.session import Access, Session, open_session
-from labutils.stats import estimate, written
-from labutils.trial import Rig, Trial, largest_prompt, with_retries
+from labutils.stats import CLEAR_HIT, estimate, written
+from labutils.trial import HOSTED_PAUSE_S, Rig, Trial, largest_prompt, with_retries
 
 AGENT_TOKENS = 16_000  # the first request of the larger coding agents
 ROUNDS = 3
 COLD_READ_S = 0.8
 SHORTEST, SHORTEST_HOSTED, LONGEST = 400, 1_400, 6_000  # hosted APIs cache nothing under 1,024 tokens
-HOSTED_PAUSE_S = 2  # they store a prompt in the background
-CLEAR_HIT, CLEAR_MISS = 2.0, 1.5
+CLEAR_MISS = 1.5
 
 _FLAGS = {"vllm": "--enable-prompt-tokens-details", "sglang": "--enable-cache-report"}
 
@@ -155,7 +154,7 @@ def _agent_prompt(
 ) -> Literal["fits", "refused", "silently_truncated"] | None:
     """Ollama is judged by its loaded context, since it would take long to read even the part that it keeps."""
     if rig.model.engine == "mlx":  # there the loaded context is only advice, and nothing is ever cut
-        return "fits" if (rig.model.context or AGENT_TOKENS + 1) > AGENT_TOKENS else "refused"
+        return None if not rig.model.context else "fits" if rig.model.context > AGENT_TOKENS else "refused"
     if context is None or context > AGENT_TOKENS:
         return "fits" if context else None
     if isinstance(rig.client, Ollama):
@@ -165,7 +164,7 @@ def _agent_prompt(
     try:
         reply = rig.chat([Trial(rig, calibration).fresh_prompt(AGENT_TOKENS), prompts.QUESTION])
     except LabError as error:
-        return "refused" if "context" in str(error) and not isinstance(error, Spoiled) else None
+        return "refused" if isinstance(error, Overflow) else None
     return "fits" if (reply.prompt_tokens or 0) > 0.9 * AGENT_TOKENS else "silently_truncated"
 
 

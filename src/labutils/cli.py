@@ -2,8 +2,10 @@
 
 import argparse
 import errno
+import os
 import signal
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +15,9 @@ from labutils.errors import DiskFull, LabError
 
 if TYPE_CHECKING:
     from labutils.session import Access
+
+
+_AUDIT_PDF = Path("default.pdf")
 
 
 def _between(least: float, most: float, kind: type) -> Callable[[str], float]:
@@ -35,9 +40,9 @@ def _existing(text: str) -> Path:
     return _path(text)
 
 
-def _add_server_options(parser: argparse.ArgumentParser) -> None:
+def _add_server_options(parser: argparse.ArgumentParser, host: str = "") -> None:
     add = parser.add_argument
-    add("--host", help="the server (default: OLLAMA_HOST, a running Ollama, or else a private one)")
+    add("--host", help=host or "the server (default: OLLAMA_HOST, a running Ollama, or else a private one)")
     add("--model", help="the model, or `builtin` (default: qwen3:4b)")
     add("--download", action="store_true", help="download missing models, and a study's traces, without asking")
     add("--api-key-env", metavar="NAME", help="environment variable that holds the server's key")
@@ -97,6 +102,30 @@ def _explore(options: argparse.Namespace) -> int:
     launch(options.runs, options.port, browser=not options.no_browser)
 
 
+def _record(options: argparse.Namespace) -> int:
+    from labutils.traffic.live import record
+
+    out = options.out or paths.recordings() / f"{time.strftime('%Y-%m-%d_%H%M%S')}.jsonl"
+    record(options.upstream or os.environ.get("OLLAMA_HOST", ""), options.port, out)
+    return 0
+
+
+def _audit(options: argparse.Namespace) -> int:
+    from labutils.traffic.command import run_audit
+
+    if options.report and options.report.suffix.lower() != ".pdf":  # as in `audit --report FILE.jsonl`
+        options.paths, options.report = [options.report, *options.paths], _AUDIT_PDF
+    if options.report is _AUDIT_PDF:
+        options.report = paths.workspace() / "reports" / f"audit-{time.strftime('%Y-%m-%d_%H%M%S')}.pdf"
+    return run_audit(options, _access(options) if options.host or options.replay or options.model else None)
+
+
+def _agents(options: argparse.Namespace) -> int:
+    from labutils.traffic.agents import run_agents
+
+    return 0 if run_agents(options.names, paths.recordings(), options.download) else 1
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="labutils", description="Measure prompt caching on your own machine.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -148,9 +177,35 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=_path, metavar="FILE", help="where to write it (default: under reports)")
 
     add = command(_explore, "open the explorer in JupyterLab; needs no server").add_argument
-    add("runs", nargs="*", type=_path, metavar="RUN", help="runs to offer besides those under data/runs")
+    add("runs", nargs="*", type=_path, metavar="RUN", help="runs or recordings besides those under data/")
     add("--port", type=int, default=8888, help="JupyterLab's port, or the next free one (default: 8888)")
     add("--no-browser", action="store_true", help="only print the address")
+
+    add = command(_record, "record an agent's requests through a proxy, and show each turn's cached share").add_argument
+    add("--upstream", metavar="URL", help="the server that the agent uses (default: OLLAMA_HOST, or Ollama's port)")
+    add("--port", type=_between(0, 65535, int), default=11435, help="the proxy's port on loopback (default: 11435)")
+    add("--out", type=_path, metavar="FILE", help="the recording, new or to add to (default: under data/recordings)")
+
+    audit = command(_audit, "explain and price each cache break in recordings, or analyse traces and usage logs")
+    add = audit.add_argument
+    add("paths", nargs="*", type=_existing, metavar="PATH", help="a file or folder (default: the newest recording)")
+    add("--json", action="store_true", help="print the result as JSON")
+    add("--fail-on-break", action="store_true", help="exit with 1 if there is a break")
+    add(
+        "--report",
+        type=_path,
+        nargs="?",
+        const=_AUDIT_PDF,
+        metavar="FILE.pdf",
+        help="write a PDF (default: in reports)",
+    )
+    add("--show-text", action="store_true", help="let the PDF quote the prompts")
+    add("--replay", action="store_true", help="send the requests to the server and measure the seconds")
+    _add_server_options(audit, host="compare the prompts as this server renders them")
+
+    add = command(_agents, "install real coding agents and record them in the article's scenarios").add_argument
+    add("names", nargs="*", metavar="AGENT", help="opencode1, opencode2, kilo, pi, omp or dsh (default: all)")
+    add("--download", action="store_true", help="install them without asking")
     return parser
 
 

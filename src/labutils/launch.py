@@ -24,11 +24,16 @@ const waiting = setInterval(async () => {
 </script></body>"""
 
 
+def is_recording(path: Path) -> bool:
+    return (path.suffix == ".jsonl" and path.is_file()) or any(path.glob("*_body.json"))
+
+
 def launch(runs: Sequence[Path], port: int, browser: bool) -> NoReturn:
     from jupyterlab.commands import get_app_dir
 
     for run in runs:
-        store.read_manifest(store.locate(run))  # say so now, not in the browser
+        if not is_recording(run):
+            store.read_manifest(store.locate(run))  # say so now, not in the browser
     root = paths.workspace()
     if not (notebook := root / "notebooks" / "explore.ipynb").exists():
         store.write(notebook, paths.bundled("notebooks/explore.ipynb").read_bytes())

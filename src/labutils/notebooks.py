@@ -83,7 +83,7 @@ def _interruptible() -> Iterator[Callable[..., None]]:
 
     Raised inside papermill's event loop, it would strand tasks there, or be swallowed.
     """
-    interrupted = []
+    interrupted: list[int] = []
 
     def end_kernel_if_interrupted(**_: Any) -> None:
         for child in psutil.Process().children() if interrupted else []:

@@ -1,17 +1,15 @@
 """What a notebook leaves for the report: verdicts, paragraphs, figures and tables. Each is also shown in place."""
 
 import html
-import io
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
 import pandas as pd
 from IPython.display import HTML, SVG, display
-from matplotlib import pyplot
 from matplotlib.axes import Axes
 
-from labutils import claims, paths, store, tidy, wording
+from labutils import claims, paths, plots, store, tidy, wording
 from labutils.calibration import expected_seconds
 from labutils.errors import LabError
 from labutils.schema import Block, Findings, Role
@@ -94,14 +92,10 @@ class Notes:
         display(HTML(f"<p>{html.escape(text)}</p>"))
 
     def figure(self, name: str, ax: Axes, caption: str) -> None:
-        drawing = io.BytesIO()
-        figure = ax.get_figure(root=True)
-        assert figure is not None
-        figure.savefig(drawing, format="svg", bbox_inches="tight", metadata={"Date": None})
-        pyplot.close(figure)
-        store.write(self.folder / "figures" / f"{self.name}-{_file_name(name)}.svg", drawing.getvalue())
+        drawing = plots.svg(ax)
+        store.write(self.folder / "figures" / f"{self.name}-{_file_name(name)}.svg", drawing)
         self._add(name, Block(kind="figure", text=caption))
-        display(SVG(drawing.getvalue()), HTML(f"<p><i>{html.escape(caption)}</i></p>"))
+        display(SVG(drawing), HTML(f"<p><i>{html.escape(caption)}</i></p>"))
 
     def table(self, name: str, table: pd.DataFrame, caption: str) -> None:
         """A table, here, as a CSV file and in the report. A named index becomes its first columns."""

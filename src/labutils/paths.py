@@ -23,6 +23,10 @@ def runs() -> Path:
     return workspace() / "data" / "runs"
 
 
+def recordings() -> Path:
+    return workspace() / "data" / "recordings"
+
+
 def tools() -> Path:
     return Path(os.environ.get("LABUTILS_HOME") or workspace() / ".labutils").absolute()
 

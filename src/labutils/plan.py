@@ -22,6 +22,7 @@ REPORT_S = 2.0
 VISIBILITY = "05_cache_visibility"
 TRACES = "09_real_traces"
 LISTED_ENDPOINT_TOKENS = 16_000  # the most that it sends to each endpoint of --also
+AGENT_TOKENS = 32_000  # the longest request of a real agent that is replayed
 ENERGY_WINDOW_S = 10
 _CUT_NAMES = {
     "sweep_repeats": "repeats of sweeps",
@@ -42,6 +43,7 @@ class Scale:
     side_repeats: int = REPEATS
     sweep_repeats: int = 3
     metered: bool = False  # there is an energy meter, whose windows take time of their own
+    recorded: bool = False  # there are recordings of real agents to replay
 
 
 @dataclass
@@ -145,6 +147,25 @@ def _energy(scale: Scale) -> Work:
     )
 
 
+def _break_causes(scale: Scale) -> Work:
+    n, repeats = max(MIN_CONVERSATION, min(8_000, scale.depth // 4)), min(3, scale.side_repeats)
+    late = n + 1_000  # with tool calls and schemas
+
+    def ways(size: int) -> Requests:
+        kept = [size - 3 * n // 40, size * 3 // 5, n // 4, n // 5, n // 6, n // 8, n // 10, 0, 0, 0]
+        return [(0, size), *((cached, size) for cached in kept), *[(size - 30, size)] * 11, (0, size // 3)]
+
+    events = [(0, late), (0, n // 4), *[(0, late)] * 3]
+    return Work({"tokens": n, "repeats": repeats}, [(repeats, 4, [*ways(n * 2 // 5 + 400), *ways(late), *events])])
+
+
+def _real_agents(scale: Scale) -> Work:
+    replays = min(4, 2 * scale.sweep_repeats)
+    size = min(AGENT_TOKENS, scale.depth)
+    groups = [(replays, 1, [(0, size // 2), (size // 8, size // 2)])] if scale.recorded else []
+    return Work({"replays": replays, "longest": size}, groups)
+
+
 WORK: dict[str, Callable[[Scale], Work]] = {
     "00_setup": lambda scale: Work(),
     "01_speedup": _speedup,
@@ -153,6 +174,8 @@ WORK: dict[str, Callable[[Scale], Work]] = {
     "04_prefill_cost": _prefill_cost,
     VISIBILITY: _visibility,
     "06_energy": _energy,
+    "07_break_causes": _break_causes,
+    "08_real_agents": _real_agents,
     TRACES: lambda scale: Work(),
 }
 

@@ -1,8 +1,9 @@
 """The figures. Each takes samples, of one experiment or a whole run, and an optional `ax`, which it returns."""
 
 import functools
+import io
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import matplotlib as mpl
 import numpy as np
@@ -43,11 +44,12 @@ STYLE = sns.axes_style("whitegrid") | {
 mpl.rcParams["svg.hashsalt"] = "labutils"  # the same data gives the same file
 
 P = ParamSpec("P")
+Data = TypeVar("Data")
 
 
-def styled(draw: Callable[Concatenate[pd.DataFrame, Axes, P], None]) -> Callable[..., Axes]:
+def styled(draw: Callable[Concatenate[Data, Axes, P], None]) -> Callable[..., Axes]:
     @functools.wraps(draw)
-    def plot(samples: pd.DataFrame, ax: Axes | None = None, *args: P.args, **kwargs: P.kwargs) -> Axes:
+    def plot(samples: Data, ax: Axes | None = None, *args: P.args, **kwargs: P.kwargs) -> Axes:
         with mpl.rc_context(STYLE):
             ax = ax or pyplot.subplots()[1]
             draw(samples, ax, *args, **kwargs)
@@ -57,6 +59,15 @@ def styled(draw: Callable[Concatenate[pd.DataFrame, Axes, P], None]) -> Callable
         return ax
 
     return plot
+
+
+def svg(ax: Axes) -> bytes:
+    """Its figure, which is then closed."""
+    drawing, figure = io.BytesIO(), ax.get_figure(root=True)
+    assert figure is not None
+    figure.savefig(drawing, format="svg", bbox_inches="tight", metadata={"Date": None})
+    pyplot.close(figure)
+    return drawing.getvalue()
 
 
 def plain_ticks(axis: Axis) -> None:

@@ -7,6 +7,7 @@ from statistics import median
 
 import msgspec
 
+CLEAR_HIT = 2  # times faster than cold; the speedup claim's own threshold
 MIN_FOR_INTERVAL = 6  # with fewer values, even the whole range holds the median less than 95% of the time
 
 

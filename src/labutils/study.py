@@ -97,6 +97,7 @@ def _prepare(
     wanted = plan.Scale(
         sizes.get("main", plan.TOKENS), sizes.get("depth", plan.DEPTH), settings.repeats or plan.REPEATS
     )
+    wanted = replace(wanted, recorded=any(paths.recordings().glob("*/agent.json")))
     paid = {role for role, link in links.items() if link.paid}
     if paid:
         billed = [name for name in names if plan.role_of(name) in paid]

@@ -6,8 +6,6 @@ from labutils.claims import published
 from labutils.cost import CostModel
 from labutils.errors import LabError
 
-CLEAR_HIT = 2  # times faster than cold; the speedup claim's own threshold
-
 
 def only(samples: pd.DataFrame, experiment: str) -> pd.DataFrame:
     """One experiment's samples, given either just those or a whole run's."""
@@ -93,3 +91,15 @@ def per_request(samples: pd.DataFrame) -> pd.DataFrame:
     rise = above.sum(axis="columns") / pd.DataFrame(idle).sum(axis="columns")
     above = above.div(windows.window_requests, axis="index")
     return table.join(above).assign(joules=above.sum(axis="columns"), rise_over_idle=rise)
+
+
+def broken_against_fixed(samples: pd.DataFrame) -> pd.DataFrame:
+    """For each way of changing a conversation: what breaking the cache costs beyond the request that does not."""
+    samples = samples.assign(read=samples.prompt_tokens - cached(samples)[0])
+    pairs = samples[samples.case != "cold"].pivot_table(["read", "seconds"], ["way", "trial"], "case", sort=False)
+    extra = {"tokens": pairs["read"], "seconds": pairs["seconds"]}
+    return (
+        pd.DataFrame({name: both.broken - both.fixed for name, both in extra.items()})
+        .groupby("way", sort=False)
+        .median()
+    )

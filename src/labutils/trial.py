@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from labutils import machine, prompts
-from labutils.clients import Client, ModelInfo, Reply
-from labutils.clients.base import OnToken
+from labutils.clients import Client, Json, ModelInfo, Reply
+from labutils.clients.base import OnToken, Rendered
 from labutils.clients.usage import count_is_null
 from labutils.errors import Busy, LabError, Spoiled, Truncated
 from labutils.schema import Calibration, Sample, Tag
@@ -16,6 +16,7 @@ from labutils.schema import Calibration, Sample, Tag
 ATTEMPTS = 3
 ATTEMPTS_WHEN_BUSY = 6  # with pauses of over a minute in all, the window of most rate limits
 LONGEST_BACKOFF_S = 120
+HOSTED_PAUSE_S = 2  # hosted APIs store a prompt in the background
 WARMUP_WORDS = 32
 MIN_CONTEXT = 2048
 STORED_BYTES_BEFORE_UNLOAD = 256 * 2**20
@@ -66,9 +67,17 @@ class Rig:
     pinned: bool = True  # False leaves the context to the server, as an ordinary client does
     stored_tokens: int = 0  # an upper bound on what the server holds of our prompts
 
-    def chat(self, texts: Sequence[str], max_tokens: int = 1, on_token: OnToken = None) -> Reply:
-        context = self.context if self.pinned and not self.model.cloud else None
-        return self.client.chat(self.name, prompts.messages(texts), context, max_tokens, on_token)
+    @property
+    def _context_asked(self) -> int | None:
+        return self.context if self.pinned and not self.model.cloud else None
+
+    def chat(self, said: Sequence[str] | Json, max_tokens: int = 1, on_token: OnToken = None) -> Reply:
+        """`said` is a conversation's texts, or a request in OpenAI's shape."""
+        chat = said if isinstance(said, dict) else {"messages": prompts.messages(said)}
+        return self.client.chat(self.name, chat, self._context_asked, max_tokens, on_token)
+
+    def render(self, chat: Json) -> Rendered | None:
+        return None if self.model.cloud else self.client.render(self.name, chat, self._context_asked)
 
     def unload(self) -> None:
         self.stored_tokens = 0
@@ -118,6 +127,9 @@ class Trial:
             return f"{nonce} {repeated[:characters]}"
         return f"{nonce} {prompts.filler(round(room / self._sizer.per_word), self.random)}"
 
+    def filler(self, tokens: int) -> str:
+        return prompts.filler(max(1, round(tokens / self._sizer.per_word)), self.random)
+
     def turn(self, tokens: int) -> list[str]:
         """A scripted answer and the user's next message, which together add about `tokens`."""
         words = round((tokens - 2 * self._sizer.per_message) / self._sizer.per_word) - 2
@@ -153,6 +165,14 @@ class Trial:
         sample.tags = tags
         return sample
 
+    def send(self, case: str, chat: Json, about: int, reusable: int, **tags: Tag) -> Sample:
+        """Send a request in OpenAI's shape, with any tools and effort. Its size is known only roughly."""
+        self.get_ready()
+        self._previous = ()
+        sample = self._timed(case, chat, about, reusable, fewest=about / 2 - 64)
+        sample.tags = tags
+        return sample
+
     def _send(self, case: str, texts: Sequence[str], cold: bool, max_tokens: int = 1) -> Sample:
         expected = self.size(texts)
         if expected + max_tokens > self.rig.context:
@@ -165,14 +185,27 @@ class Trial:
             # Scaled by the server's count, for text that the sizer was not calibrated on.
             scale = self.samples[-1].prompt_tokens / self.size(self._previous)
             shared = round(self._sizer.shared(self._previous, texts) * scale)
+        self._previous = texts
+        return self._timed(case, texts, expected, shared, 0.97 * expected - 32, cold, max_tokens)
+
+    def _timed(
+        self,
+        case: str,
+        said: Sequence[str] | Json,
+        expected: int,
+        shared: int,
+        fewest: float,
+        cold: bool = False,
+        max_tokens: int = 1,
+    ) -> Sample:
         self.rig.announce(case, shared, expected)
-        reply = self.rig.chat(texts, max_tokens)
+        reply = self.rig.chat(said, max_tokens)
 
         count_is_total = cold or not self._calibration.counts_new_only
         tokens = reply.prompt_tokens if count_is_total else expected
         if tokens is None:
             raise Spoiled("The server's reply has no token count, so a cut prompt could not be noticed.")
-        if tokens < 0.97 * expected - 32:
+        if tokens < fewest:
             raise truncated(f"about {expected:,} tokens", tokens)
         null_means_miss = self._calibration.reports_cached and count_is_null(reply)
         cached = 0 if null_means_miss else reply.cached_tokens
@@ -180,7 +213,6 @@ class Trial:
             raise Spoiled(f"The server says that it reused {cached:,} tokens of a prompt that it had never seen.")
 
         self.rig.stored_tokens += tokens - shared
-        self._previous = texts
         sample = Sample(
             case=case,
             reply=reply,

@@ -8,7 +8,7 @@ from labutils import tables, wording
 from labutils.clients.usage import CACHED_FIELDS, Fields
 from labutils.cost import CostModel
 from labutils.schema import Role, Subject
-from labutils.stats import written
+from labutils.stats import CLEAR_HIT, written
 
 
 def count_as_sent(fields: Fields) -> str:
@@ -28,7 +28,7 @@ def repeats(samples: pd.DataFrame, endpoints: Mapping[Role, Subject]) -> pd.Data
         flag=[subject.flag for subject in subjects],
         speedup=speedup,
         counted=again.cached_reported.notna(),
-        hit=(speedup.reindex(again.index) >= tables.CLEAR_HIT) | (again.cached_reported > again.prompt_tokens / 2),
+        hit=(speedup.reindex(again.index) >= CLEAR_HIT) | (again.cached_reported > again.prompt_tokens / 2),
     )
 
 

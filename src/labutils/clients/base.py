@@ -3,7 +3,7 @@
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -41,6 +41,16 @@ class ModelInfo(msgspec.Struct, kw_only=True):
     builtin: bool = False
     cloud: bool = False
     instead_of: str | None = None  # the default model that was missing
+
+
+class Rendered(msgspec.Struct):
+    text: str
+    tokens: Sequence[int] | None = None
+
+    @property
+    def units(self) -> Sequence[int]:
+        """Tokens or, with no tokenizer to ask, bytes."""
+        return self.tokens or self.text.encode()
 
 
 class Http:
@@ -92,6 +102,9 @@ class Http:
         with self.open(method, url, body) as response:
             self.check(response)
             return response.content
+
+    def ask(self, url: str, body: Json) -> Json:
+        return msgspec.json.decode(self.send("POST", url, body))
 
     def records(self, url: str, body: Json) -> Iterator[Json]:
         """The JSON lines or server-sent events of a streamed reply, each as soon as it arrives."""
@@ -177,15 +190,15 @@ class Client(ABC):
         """None where the server does not have the model."""
 
     @abstractmethod
-    def chat(
-        self,
-        model: str,
-        messages: list[Json],
-        context: int | None,
-        max_tokens: int = 1,
-        on_token: OnToken = None,
-    ) -> Reply:
-        """With `context` None, the request is an ordinary client's: the server's defaults apply."""
+    def chat(self, model: str, chat: Json, context: int | None, limit: int = 1, on_token: OnToken = None) -> Reply:
+        """`chat` holds messages, tools and effort in OpenAI's shape, and `limit` is the most tokens of output.
+
+        With `context` None, the request is an ordinary client's: the server's defaults apply.
+        """
+
+    def render(self, model: str, chat: Json, context: int | None) -> Rendered | None:
+        """The prompt that the server would make of it, where it tells. Nothing is read or cached."""
+        return None
 
     def loaded_context(self, model: str) -> int | None:
         """The context that the server really gave the model, where it tells."""

@@ -8,9 +8,10 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 import psutil
 
-from labutils.clients.base import Client, Http, Json, ModelInfo, OnToken, ServerInfo, timed_chat
+from labutils.clients.base import Client, Http, Json, ModelInfo, OnToken, Rendered, ServerInfo, timed_chat
 from labutils.clients.openai import openai_chat
 from labutils.clients.usage import Reply
 from labutils.errors import LabError
@@ -79,20 +80,13 @@ class Ollama(Client):
             cloud=cloud,
         )
 
-    def chat(
-        self,
-        model: str,
-        messages: list[Json],
-        context: int | None,
-        max_tokens: int = 1,
-        on_token: OnToken = None,
-    ) -> Reply:
-        options = {"num_predict": max_tokens, "temperature": 0}
-        body: Json = {"model": model, "messages": messages, "options": options}
-        if context:
-            options |= {"num_ctx": context, "num_batch": NUM_BATCH}
-            body["truncate"] = False
-        return timed_chat(self.http, f"{self.url}/api/chat", body, on_token)
+    def chat(self, model: str, chat: Json, context: int | None, limit: int = 1, on_token: OnToken = None) -> Reply:
+        return timed_chat(self.http, f"{self.url}/api/chat", _native(model, chat, context, limit), on_token)
+
+    def render(self, model: str, chat: Json, context: int | None) -> Rendered | None:
+        body = _native(model, chat, context, 1) | {"_debug_render_only": True, "stream": False, "truncate": False}
+        text = self.http.ask(f"{self.url}/api/chat", body).get("_debug_info", {}).get("rendered_template")
+        return Rendered(text) if text else None
 
     def loaded_context(self, model: str) -> int | None:
         return self._loaded(model).get("context_length")
@@ -146,15 +140,42 @@ class OllamaV1(Ollama):
             self._copies[model, context] = self.create(f"{_tag(model)}-ctx{context}", recipe)
         return self._copies[model, context]
 
-    def chat(
-        self,
-        model: str,
-        messages: list[Json],
-        context: int | None,
-        max_tokens: int = 1,
-        on_token: OnToken = None,
-    ) -> Reply:
-        return openai_chat(self.http, f"{self.url}/v1", self._sized(model, context), messages, max_tokens, on_token)
+    def chat(self, model: str, chat: Json, context: int | None, limit: int = 1, on_token: OnToken = None) -> Reply:
+        chat = chat | {"messages": [_renamed(message, "reasoning") for message in chat["messages"]]}
+        return openai_chat(self.http, f"{self.url}/v1", self._sized(model, context), chat, limit, on_token)
+
+    def render(self, model: str, chat: Json, context: int | None) -> Rendered | None:
+        return super().render(self._sized(model, context), chat, None)
+
+
+def _renamed(message: Json, thinking: str) -> Json:
+    return {thinking if name == "reasoning_content" else name: value for name, value in message.items()}
+
+
+def _native(model: str, chat: Json, context: int | None, limit: int) -> Json:
+    messages = [_renamed(message, "thinking") for message in chat["messages"]]
+    for message in messages:
+        if "tool_calls" in message:
+            message["tool_calls"] = [_native_call(call) for call in message["tool_calls"]]
+    options = {"num_predict": limit, "temperature": 0}
+    body: Json = {"model": model, "messages": messages, "options": options}
+    if "tools" in chat:
+        body["tools"] = chat["tools"]
+    if effort := chat.get("reasoning_effort"):
+        body["think"] = {"none": False, "minimal": "low", "xhigh": "max"}.get(effort, effort)
+    if context:
+        options |= {"num_ctx": context, "num_batch": NUM_BATCH}
+        body["truncate"] = False
+    return body
+
+
+def _native_call(call: Json) -> Json:
+    text = call["function"]["arguments"]
+    try:
+        arguments = msgspec.json.decode(text, type=Json)
+    except msgspec.DecodeError:  # a free-form tool, or a call that the model got wrong
+        arguments = {"input": text}
+    return call | {"function": call["function"] | {"arguments": arguments}}
 
 
 def _tag(model: str) -> str:

@@ -1,21 +1,17 @@
 """OpenAI-style servers: llama-server, vLLM, SGLang, mlx-lm, LM Studio and hosted APIs."""
 
 import hashlib
+from array import array
 
-from labutils.clients.base import Client, Http, Json, ModelInfo, OnToken, timed_chat
+from labutils.clients.base import Client, Http, Json, ModelInfo, OnToken, Rendered, timed_chat
 from labutils.clients.usage import Reply
 
 MLX_LOADED_MODEL = "default_model"
 _CONTEXT_FIELDS = ["max_model_len", "loaded_context_length", "context_length", "context_window"]
 
 
-def openai_chat(http: Http, url: str, model: str, messages: list[Json], max_tokens: int, on_token: OnToken) -> Reply:
-    body = {
-        "model": model,
-        "messages": messages,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
+def openai_chat(http: Http, url: str, model: str, chat: Json, max_tokens: int, on_token: OnToken) -> Reply:
+    body = {"model": model, **chat, "stream": True, "stream_options": {"include_usage": True}}
     if http.endpoint.hostname == "api.openai.com":  # its reasoning models refuse the usual two
         body["max_completion_tokens"] = max_tokens
     else:
@@ -57,12 +53,13 @@ class OpenAI(Client):
             info.digest = hashlib.sha256(shape.encode()).hexdigest()
         return info
 
-    def chat(
-        self,
-        model: str,
-        messages: list[Json],
-        context: int | None,
-        max_tokens: int = 1,
-        on_token: OnToken = None,
-    ) -> Reply:
-        return openai_chat(self.http, self.url, model, messages, max_tokens, on_token)
+    def chat(self, model: str, chat: Json, context: int | None, limit: int = 1, on_token: OnToken = None) -> Reply:
+        return openai_chat(self.http, self.url, model, chat, limit, on_token)
+
+    def render(self, model: str, chat: Json, context: int | None) -> Rendered | None:
+        if self.server.kind != "llama-server":
+            return None
+        root = self.url.removesuffix("/v1")
+        text = self.http.ask(f"{root}/apply-template", {"model": model, **chat})["prompt"]
+        counted = self.http.ask(f"{root}/tokenize", {"model": model, "content": text, "add_special": True})
+        return Rendered(text, array("I", counted["tokens"]))

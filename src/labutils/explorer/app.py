@@ -13,26 +13,32 @@ from labutils.errors import LabError
 from labutils.explorer.browse import Browse
 from labutils.explorer.live import Live
 from labutils.explorer.panel import paragraphs, saved_run
+from labutils.explorer.recordings import Recordings
 from labutils.explorer.what_if import WhatIf
-from labutils.launch import RUNS_GIVEN
+from labutils.launch import RUNS_GIVEN, is_recording
 from labutils.results import SavedRun, list_runs
 
 
 class Explorer:
-    """Offers `runs` (folders or zips), then those under data/runs, newest first, then the reference run."""
+    """Offers `runs` (folders, zips or recordings), then those under data/, newest first, then the reference run."""
 
     def __init__(self, runs: Sequence[str | Path] = ()) -> None:
         import scipy.optimize  # noqa: F401  now, and not in the middle of the first click on What if
 
         given = [*runs, *filter(None, os.environ.get(RUNS_GIVEN, "").split("\n"))]
+        named = [Path(run).expanduser().absolute() for run in given]
         self._paths: dict[str, Path] = {}
-        for path in dict.fromkeys([*(Path(run).expanduser().absolute() for run in given), *list_runs()]):
+        for path in dict.fromkeys([*(path for path in named if not is_recording(path)), *list_runs()]):
             self._paths[f"{path.name} ({len(self._paths) + 1})" if path.name in self._paths else path.name] = path
         names = list(self._paths)
         self.picker = widgets.SelectMultiple(options=names, value=names[:1], rows=6, layout={"min_width": "240px"})
         self.about = widgets.HTML(layout={"margin": "0 0 0 12px"})
-        self.browse, self.what_if, self.live = self._panels = Browse(), WhatIf(), Live()
-        self.tabs = widgets.Tab([panel.widget for panel in self._panels], titles=["Browse", "What if", "Try it live"])
+        self.recordings = Recordings(list(filter(is_recording, named)))
+        self.browse, self.what_if, self.live = Browse(), WhatIf(), Live()
+        self._panels = self.browse, self.what_if, self.live, self.recordings
+        titles = ["Browse", "What if", "Try it live", "Recordings"]
+        self.tabs = widgets.Tab([panel.widget for panel in self._panels], titles=titles)
+        self.tabs.selected_index = 3 if any(map(is_recording, named)) else 0
         self.widget = widgets.VBox([widgets.HBox([self.picker, self.about]), self.tabs])
         self.picker.observe(self._show, "value")
         self.tabs.observe(self._show, "selected_index")

@@ -64,7 +64,7 @@ class Chart:
     def drawing(self) -> Iterator[Axes]:
         ax = self._ax
         with mpl.rc_context(plots.STYLE):
-            for artist in [*ax.lines, *ax.patches]:
+            for artist in [*ax.lines, *ax.patches, *ax.texts]:
                 artist.remove()
             ax.set(xscale="linear", yscale="linear")
             ax.relim()

@@ -59,11 +59,11 @@ class Turn(msgspec.Struct, kw_only=True):
         """What was read before and is read again; growth does not count."""
         return min(self.lost_tokens, self.uncached_tokens)
 
-    def size(self, tokens: int, units: int, kept: int, previous: int) -> None:
-        """Set the sizes from lengths in one unit, bytes or tokens: this prompt, its reusable part, the one before."""
-        self.prompt_tokens, self.cached_expected = tokens, round(tokens * kept / units)
+    def size(self, tokens: int, previous: float, kept: float) -> None:
+        """From this prompt's tokens, those of the one that it is compared with, and the share of that one it keeps."""
+        self.prompt_tokens, self.cached_expected = tokens, min(tokens, round(previous * kept))
         self.uncached_tokens = tokens - self.cached_expected
-        self.lost_tokens = max(1, round(tokens * (previous - kept) / units)) if self.outcome == "break" else 0
+        self.lost_tokens = max(1, round(previous) - self.cached_expected) if self.outcome == "break" else 0
 
     def take(self, reply: Reply, streamed: bool) -> None:
         self.cached_reported = reply.cached_tokens
@@ -78,7 +78,7 @@ class Auditor:
         self.requests: list[Request] = []
         self._first, self._threads, self._misses = first_index, Threads(), MissSpotter()
         self._with_system: dict[tuple[Block, ...], Request] = {}
-        self._busy_until = 0.0
+        self._busy_until, self._has_counted = 0.0, False
 
     def add(self, exchange: Exchange, prompt: Prompt) -> Turn:
         headers = {name.lower(): value for name, value in (exchange.headers or {}).items()}
@@ -94,30 +94,38 @@ class Auditor:
         if request.predecessor:
             old = request.predecessor.prompt
             found = causes.difference(old, prompt)
-            kept, previous = found.kept_bytes, old.size
+            kept, basis = found.kept_bytes, request.predecessor
             turn.predecessor, turn.outcome = request.predecessor.index, "break" if found.where else "append"
             turn.tools_changed, turn.effort_changed = old.tools != prompt.tools, old.effort != prompt.effort
             if found.where:
                 turn.cause, turn.where = causes.cause(old, prompt), found.where
                 turn.before, turn.after = found.before, found.after
         else:
-            related = {request.branched_from, self._with_system.get(prompt.system), *self.requests[-1:]}
-            kept = max((causes.difference(other.prompt, prompt).kept_bytes for other in related if other), default=0)
-            previous = 0
+            related = filter(None, [request.branched_from, self._with_system.get(prompt.system), *self.requests[-1:]])
+            shared = {other: causes.difference(other.prompt, prompt).kept_bytes for other in related} or {request: 0}
+            kept = shared[basis := max(shared, key=shared.__getitem__)]
 
         tokens = round(prompt.size / BYTES_PER_TOKEN)
         if reply := exchange.reply:
             turn.take(reply, streamed=reply.wait_s < reply.total_s)
+            if "usage.input_tokens_details.cached_tokens" in reply.fields:
+                # Through Responses, Ollama 0.24 says 0 whatever happened. A 0 counts once the server has said more.
+                self._has_counted |= bool(reply.cached_tokens)
+                turn.cached_reported = reply.cached_tokens if self._has_counted else None
             turn.truncated = 0 < (reply.prompt_tokens or 0) < tokens / 2 - 64
             if reply.prompt_tokens and not turn.truncated:
                 tokens, turn.sized_by = reply.prompt_tokens, "scaled"
-        turn.size(tokens, prompt.size, kept, previous)
+        previous = tokens * basis.prompt.size / prompt.size
+        if basis is not request and (earlier := self.turns[basis.index - self._first]).sized_by == turn.sized_by:
+            previous = earlier.prompt_tokens
+        turn.size(tokens, previous, kept / basis.prompt.size)
         if reply and not turn.truncated:
             queued = not reply.prefill_s and (turn.time_s or 0) < self._busy_until
             never_read = request.predecessor and self.turns[request.predecessor.index - self._first].failed
             turn.server_lost = None if never_read else self._misses.spot(turn, use_time=not queued)
         if reply and turn.time_s:
             self._busy_until = max(self._busy_until, turn.time_s + reply.total_s)
+        request.compared_with = None if basis is request else basis
         self._with_system[prompt.system] = request
         self.requests.append(request)
         self.turns.append(turn)

@@ -15,7 +15,7 @@ FIXES = {
     "volatile_value": "Move times, ids and counters into the newest message, and leave them unchanged there.",
     "skill_list": "Add skills before the conversation starts, or announce them in an appended note.",
     "instructions_file": "Edit the instructions file between conversations, or append the change as a note.",
-    "mode_switch": "Keep the system prompt and tools the same in every mode, and announce the mode in an appended note.",
+    "mode_switch": "Keep the system prompt and tools the same in every mode, and append a note about the mode.",
     "reminder_removed": "Leave a reminder in the history once it has been sent.",
     "tool_result_rewritten": "Leave old tool results alone until compaction. In omp: compaction.supersedeReads false.",
     "compaction": "Compact late and seldom, keep little, and let the summary request reuse the conversation's prefix.",
@@ -157,7 +157,7 @@ def _section(text: str) -> str | None:
     """The embedded file or list that is still open at the end of `text`."""
     if not (headings := list(_HEADINGS.finditer(text))):
         return None
-    kind, since = headings[-1].lastgroup, text[headings[-1].end() :]
+    kind, since = str(headings[-1].lastgroup), text[headings[-1].end() :]
     tags = _TAG.findall(since)
     opened = {name for closes, name in tags if not closes}
     if any(closes and name not in opened for closes, name in tags):
@@ -169,7 +169,7 @@ def _section(text: str) -> str | None:
     # A list ends at the next heading or paragraph.
     ended = re.search(r"^#|^\s*[-*] .*\n\n+[^-*\s]", since, re.MULTILINE) or any(
         kind[:4] not in name for name in opened
-    )  # type: ignore[index]
+    )
     return None if ended else kind
 
 

@@ -9,10 +9,12 @@ from labutils.stats import written
 from labutils.traffic.audit import Turn
 from labutils.traffic.causes import FIXES
 
+Rows = list[list[str]]
+
 SERVER_LOST = "The prompt was intact, but the server lost it"
 _OTHER_FIXES = {
     "server lost it": "Keep the model loaded (OLLAMA_KEEP_ALIVE), and send titles and sub-agents to another model.",
-    "summary requests": "Let the summary request begin with the conversation's own prompt.",
+    "summary requests": "Compact seldom, with a request that begins with the conversation's own prompt.",
 }
 
 
@@ -21,13 +23,13 @@ class Cost(msgspec.Struct):
     requests: int
     lost_tokens: int
     uncached_tokens: int
-    reread_tokens: int
+    extra_tokens: int  # read again or, in a summary request, read at all
     seconds: float | None  # None unless every one of the requests was timed
     fix: str
 
 
 def ranked(turns: Sequence[Turn]) -> list[Cost]:
-    """Costliest first: by seconds where all were timed, else by tokens re-read."""
+    """Costliest first: by seconds where all were timed, else by extra tokens."""
     rows: dict[str, list[tuple[int, int, int, float | None]]] = {}
     for turn in turns:
         if turn.cause:
@@ -48,7 +50,7 @@ def ranked(turns: Sequence[Turn]) -> list[Cost]:
         fix = (FIXES | _OTHER_FIXES)[cause]
         costs.append(Cost(cause, len(found), sum(lost_each), sum(uncached), sum(reread), total_s, fix))
     timed = all(cost.seconds is not None for cost in costs)
-    return sorted(costs, key=lambda cost: -((cost.seconds or 0) if timed else cost.reread_tokens))
+    return sorted(costs, key=lambda cost: -((cost.seconds or 0) if timed else cost.extra_tokens))
 
 
 def overview(turns: Sequence[Turn]) -> str:
@@ -93,7 +95,7 @@ def live_line(turn: Turn) -> str:
     return "  ".join(parts + [_lost(turn)] * bool(turn.server_lost))
 
 
-def explained(turn: Turn) -> list[str]:
+def explained(turn: Turn, quote: bool = True) -> list[str]:
     """A break, or a miss that was the server's."""
     place = f"Request {turn.index} ({quoted(turn.file)}, line {turn.line}) after request {turn.predecessor}"
     if not turn.cause:
@@ -101,9 +103,22 @@ def explained(turn: Turn) -> list[str]:
     took = "" if turn.seconds is None else f"; it took {written(turn.seconds, 's')}"
     return [
         f"{place}: {turn.cause}, first at {turn.where}",
-        f"  before: {quoted(turn.before)}",
-        f"  after:  {quoted(turn.after)}",
+        *[f"  before: {quoted(turn.before)}", f"  after:  {quoted(turn.after)}"] * quote,
         f"  {turn.lost_tokens:,} tokens of the prefix lost, {turn.uncached_tokens:,} of {turn.prompt_tokens:,} "
         f"uncached{took}. {_lost(turn) if turn.server_lost else ''}".rstrip(),
         f"  fix: {FIXES[turn.cause]}",
     ]
+
+
+def cost_rows(costs: Sequence[Cost]) -> Rows:
+    timed = any(cost.seconds is not None for cost in costs)
+    rows = [["cause", "requests", "prefix lost", "uncached", "extra work", "seconds"]]
+    for cost in costs:
+        tokens = (f"{count:,}" for count in (cost.requests, cost.lost_tokens, cost.uncached_tokens, cost.extra_tokens))
+        rows.append([cost.cause, *tokens, "unknown" if cost.seconds is None else written(cost.seconds)])
+    return rows if timed else [row[:-1] for row in rows]
+
+
+def aligned(rows: Rows) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join([quoted(row[0]).ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]

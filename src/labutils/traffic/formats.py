@@ -114,7 +114,7 @@ class Prompt:
         tools = [{"type": "function", "function": msgspec.json.decode(tool.text)} for tool in self.tools]
         for tool in tools[:1]:
             tool["function"]["description"] = f"{nonce} {tool['function']['description']}"
-        request = {"messages": messages, "tools": tools, "reasoning_effort": self.level}
+        request: Json = {"messages": messages, "tools": tools, "reasoning_effort": self.level}
         request["chat_template_kwargs"] = self.template_settings
         return {name: value for name, value in request.items() if value}
 
@@ -236,7 +236,8 @@ class PromptReader:
         thinking = _text(message.get("reasoning_content") or message.get("reasoning") or message.get("thinking"))
         calls, results, texts = [_call(call) for call in message.get("tool_calls") or ()], [], []
         content = message.get("content") if "role" in message else message
-        for part in content if isinstance(content, list) else [content]:
+        parts: list[Any] = content if isinstance(content, list) else [content]
+        for part in parts:
             kind = _text(part.get("type")) if isinstance(part, dict) else ""
             if kind == "tool_result":
                 results.append(

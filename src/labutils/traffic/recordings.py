@@ -57,7 +57,7 @@ def decode(text: bytes, shape: type[T]) -> T:
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
     except msgspec.DecodeError as error:
-        if "surrogate" not in str(error):
+        if not re.search("surrogate|hex escape|utf-16", str(error)):
             raise
     # Agents in JavaScript cut tool output in the middle of an emoji, and servers accept that.
     return decode(json.dumps(json.loads(text), ensure_ascii=False).encode(errors="replace"), shape)

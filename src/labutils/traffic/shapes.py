@@ -18,7 +18,8 @@ _DIGEST, _PAST = (
     r"(conversation|context|session|history|earlier|so far)",
 )
 _IS_SUMMARY = re.compile(
-    rf"<[\w-]*({_DIGEST}|snapshot)|{_DIGEST}.{{0,120}}{_PAST}|{_PAST}.{{0,120}}{_DIGEST}|^\W*summary\b|what did we do so far",
+    rf"<[\w-]*({_DIGEST}|snapshot)|{_DIGEST}.{{0,120}}{_PAST}|{_PAST}.{{0,120}}{_DIGEST}"
+    r"|^\W*summary\b",
     re.IGNORECASE | re.DOTALL,
 )
 _READ = 4_000  # characters of a message; what it is shows near its start

@@ -22,6 +22,7 @@ class Request:
     predecessor: "Request | None" = None
     successor: "Request | None" = None
     branched_from: "Request | None" = None  # for a summary or a fork, which starts with another's history
+    compared_with: "Request | None" = None  # its predecessor or, for a start, the closest earlier prompt
     summarises: bool = False
 
     @property

@@ -1,0 +1,227 @@
+"""The recording proxy, before a real Ollama and before a raw socket that misbehaves."""
+
+import gzip
+import json
+import random
+import re
+import socket
+import socketserver
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+import requests
+
+from labutils import server
+from labutils.errors import LabError
+from labutils.session import Access, open_session
+from labutils.traffic import recordings
+from labutils.traffic.audit import audit
+from labutils.traffic.recorder import recording
+from support import talks
+from support.commands import start, wait_for
+
+CHAT = {"model": "m", "messages": [{"role": "user", "content": "hello"}]}
+STREAM = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
+DONE = b"data: [DONE]\n\n"
+
+
+def chunk(data):
+    return b"%x\r\n%s\r\n" % (len(data), data)
+
+
+@contextmanager
+def raw_upstream(answer):
+    """`answer(head, body, socket)` writes the reply itself."""
+
+    class Handler(socketserver.StreamRequestHandler):
+        def handle(self):
+            head = b"".join(iter(lambda: self.rfile.readline().strip(b"\n"), b"\r")).decode()
+            length = re.search(r"content-length: (\d+)", head, re.IGNORECASE)
+            answer(head, self.rfile.read(int(length[1])) if length else b"", self.connection)
+
+    class Server(socketserver.ThreadingTCPServer):
+        request_queue_size, daemon_threads = 64, True
+
+    with Server(("127.0.0.1", 0), Handler) as listener:
+        threading.Thread(target=listener.serve_forever, args=[0.01], daemon=True).start()
+        yield f"127.0.0.1:{listener.server_address[1]}"
+        listener.shutdown()
+
+
+def finishing(head, body, connection):
+    connection.sendall(STREAM + chunk(DONE) + chunk(b""))
+
+
+def lines_of(file):
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+@contextmanager
+def recorder(upstream, out):
+    with start("record", "--upstream", upstream, "--port", "0", "--out", out, cwd=out.parent) as process:
+        try:
+            yield process, re.search(r"http://[\d.:]+", process.stdout.readline())[0]
+        finally:
+            process.terminate()
+
+
+def test_each_of_ollamas_four_apis_gets_a_live_line_with_its_cached_share(ollama, tmp_path):
+    with open_session(Access(ollama)) as session, recorder(ollama, tmp_path / "r.jsonl") as (process, url):
+        session.choose("main", "builtin")
+        process.stdout.readline()
+        said = []
+        for seed, api in enumerate(talks.APIS.values()):
+            for turn, request in enumerate(talks.conversation(1, seed, system=talks.text(300, seed))):
+                path, body = api(request | {"model": session.names["main"], "reasoning_effort": "high"})
+                reply = requests.post(
+                    url + path,
+                    json=body
+                    | {
+                        "stream": bool(turn),
+                        "max_tokens": 8,
+                        "max_output_tokens": 8,
+                        "options": {"num_predict": 8},
+                        "stream_options": {"include_usage": True},
+                    },
+                )
+                assert reply.status_code == 200 and "OK" in reply.text
+                said.append(process.stdout.readline())
+        requests.post(url + path, json=body | {"think": "low"}).raise_for_status()
+        assert "BREAK: effort" in process.stdout.readline()
+        assert requests.get(f"{url}/api/version").json() == requests.get(f"{ollama}/api/version").json()
+    assert all(60 < int(re.search(r"cache +(\d+)% expected.*append", line)[1]) < 100 for line in said[1::2]), said
+    lines = lines_of(tmp_path / "r.jsonl")
+    assert len(lines) == 9 and all(line["reply"]["prompt_tokens"] > 300 and line["complete"] for line in lines)
+    assert all(line["reply"]["wait_s"] < line["reply"]["total_s"] for line in lines[1::2])
+
+
+def test_requests_pass_unchanged_and_no_credential_is_written(tmp_path):
+    seen, key = [], "sk-planted-key-0123456789"
+    usage = gzip.compress(b'{"usage": {"prompt_tokens": 9, "prompt_tokens_details": {"cached_tokens": 4}}}')
+
+    def answer(head, body, connection):
+        seen.append((head, body))
+        more = b"Content-Encoding: gzip\r\nSet-Cookie: a=1\r\nContent-Length: %d" % len(usage)
+        connection.sendall(b"HTTP/1.1 200 OK\r\n" + more + b"\r\n\r\n" + usage)
+
+    body = json.dumps(CHAT | {"messages": [{"role": "user", "content": f"my .env has {key}"}]}, indent=2).encode()
+    headers = {"Authorization": f"Bearer {key}", "X-Session-Token": "planted", "X-Odd": "planted", "X-Session-Id": "s1"}
+    with raw_upstream(answer) as upstream, recording(f"{upstream}/planted/v1", tmp_path / "r.jsonl") as url:
+        for _ in range(2):
+            reply = requests.post(f"{url}/chat/completions?key=planted%2F", data=body, headers=headers, stream=True)
+            assert reply.raw.read() == usage and reply.headers["Set-Cookie"] == "a=1"
+        assert requests.get(url, headers={"Host": "rebound.example"}).status_code == 403
+    head, sent = seen[1]
+    assert len(seen) == 2 and sent == body and head.startswith("POST /planted/v1/chat/completions?key=planted%2F ")
+    assert all(f"{name}: {value}" in head for name, value in headers.items()) and "Cookie" not in head
+    assert (
+        "planted" not in (tmp_path / "r.jsonl").read_text() and (tmp_path / "r.jsonl").stat().st_mode & 0o777 == 0o600
+    )
+    line = lines_of(tmp_path / "r.jsonl")[0]
+    assert (line["reply"]["cached_tokens"], line["headers"]["x-session-id"], line["format"]) == (4, "s1", 1)
+
+
+def test_32_streams_arrive_byte_for_byte_and_unbuffered(tmp_path):
+    all_begun = threading.Barrier(64, timeout=30)  # no stream goes on until every client has its first bytes
+
+    def payload(number):
+        return random.Random(number).randbytes(200_000)
+
+    def answer(head, body, connection):
+        data = payload(json.loads(body)["seed"])
+        connection.sendall(STREAM + chunk(data[:10]))
+        all_begun.wait()
+        connection.sendall(b"".join(chunk(data[at : at + 999]) for at in range(10, len(data), 999)) + chunk(b""))
+
+    def fetch(number):
+        reply = requests.post(f"{url}/v1/chat/completions", json=CHAT | {"seed": number}, stream=True)
+        first = reply.raw.read(10)
+        all_begun.wait()
+        return first + reply.raw.read() == payload(number)
+
+    with (
+        raw_upstream(answer) as upstream,
+        recording(upstream, tmp_path / "r.jsonl") as url,
+        ThreadPoolExecutor(32) as pool,
+    ):
+        assert all(pool.map(fetch, range(32)))
+    assert sorted(line["request"]["seed"] for line in lines_of(tmp_path / "r.jsonl")) == list(range(32))
+
+
+def test_errors_cuts_and_disconnects_pass_through_and_are_recorded(tmp_path):
+    hung_up = threading.Event()
+
+    def answer(head, body, connection):
+        fault = json.loads(body)["fault"]
+        if fault == "error":
+            connection.sendall(b"HTTP/1.1 429 Slow\r\nRetry-After: 7\r\nContent-Length: 4\r\n\r\nbusy")
+        elif fault == "cut":
+            connection.sendall(STREAM + chunk(b"data: {}\n\n"))
+        elif not connection.recv(1):  # silent, as in a prefill, until the other side goes
+            hung_up.set()
+
+    out = tmp_path / "r.jsonl"
+    with raw_upstream(answer) as upstream, recording(upstream, out) as url:
+        reply = requests.post(f"{url}/api/chat", json=CHAT | {"fault": "error"})
+        assert (reply.status_code, reply.text, reply.headers["Retry-After"]) == (429, "busy", "7")
+        with pytest.raises(requests.exceptions.ChunkedEncodingError):
+            requests.post(f"{url}/api/chat", json=CHAT | {"fault": "cut"})
+        with pytest.raises(requests.Timeout):
+            requests.post(f"{url}/api/chat", json=CHAT | {"fault": "silence"}, timeout=0.5)
+        assert hung_up.wait(20)
+    with recording(f"127.0.0.1:{server.free_port()}", out) as url:
+        assert requests.post(f"{url}/api/chat", json=CHAT).status_code == 502
+    assert [(line["status"], line["complete"]) for line in lines_of(out)] == [
+        (429, True),
+        (200, False),
+        (None, False),
+        (None, False),
+    ]
+    assert all(turn.failed for turn in audit([out]).turns)
+
+
+def test_a_failure_to_record_never_fails_the_request(tmp_path, monkeypatch, capsys):
+    def full(*_):
+        raise OSError("the disk is full")
+
+    with raw_upstream(finishing) as upstream, recording(upstream, tmp_path / "r.jsonl") as url:
+        assert requests.post(f"{url}/api/chat", data=b"not json").content == DONE
+        monkeypatch.setattr(recordings.Writer, "append", full)
+        assert requests.post(f"{url}/api/chat", json=CHAT).content == DONE
+    assert capsys.readouterr().err.count("not recorded") == 2
+
+
+def test_after_sigkill_every_finished_exchange_is_readable_and_the_file_goes_on(tmp_path):
+    def lingering(head, body, connection):  # the agent takes [DONE] for the end, before the stream closes
+        connection.sendall(STREAM + chunk(DONE))
+        time.sleep(1)
+
+    out = tmp_path / "r.jsonl"
+    with raw_upstream(lingering) as upstream:
+        for request in talks.conversation(1):
+            with recorder(upstream, out) as (process, url):
+                reply = requests.post(f"{url}/v1/chat/completions", json=request, stream=True)
+                assert reply.raw.read(len(DONE)) == DONE
+                process.kill()
+                wait_for(lambda: process.poll() is not None)
+            with out.open("a") as file:
+                file.write('{"format":1,"ts":')
+    assert [turn.outcome for turn in audit([out]).turns] == ["start", "append"]
+
+
+def test_mistakes_are_refused_and_harm_no_file(tmp_path):
+    (notes := tmp_path / "notes.txt").write_text("mine")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        for upstream, out, message in [
+            ("127.0.0.1:9", notes, "not one of our recordings"),
+            ("127.0.0.1:9", tmp_path / "r.jsonl", "in use"),
+            (f"localhost:{port}", tmp_path / "r.jsonl", "own port"),
+            ("http://me:secret@localhost", tmp_path / "r.jsonl", "password"),
+        ]:
+            with pytest.raises(LabError, match=message), recording(upstream, out, port):
+                pass
+    assert notes.read_text() == "mine"

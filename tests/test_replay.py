@@ -1,0 +1,71 @@
+"""`labutils audit --host` and `--replay`, on real servers."""
+
+import copy
+import json
+
+import pytest
+
+from support import fakes, servers, talks
+from support.commands import labutils
+from support.talks import assistant, conversation, tool, user
+
+
+def audited(file, *options, expect=0):
+    done = labutils("audit", file, "--json", *options, cwd=file.parent, expect=expect)
+    return json.loads(done.stdout) if done.stdout else done.stderr
+
+
+@pytest.fixture
+def eventful(tmp_path):
+    """Appends, a title between two turns, a new tool, another effort and a late system message."""
+    requests = [copy.deepcopy(request) for request in conversation(5, words=200)]
+    for index, request in enumerate(requests):
+        request["tools"] += [tool("zip")] * (index >= 4)
+        request["reasoning_effort"] = "low" if index >= 6 else "high"
+        request["messages"][17:17] = [{"role": "system", "content": "Only read from now on."}] * (index >= 8)
+    requests.insert(
+        3,
+        {
+            "model": "m",
+            "messages": [{"role": "system", "content": "Give a title."}, user("a"), assistant("b"), user("c")],
+        },
+    )
+    return talks.write(tmp_path / "r.jsonl", requests)
+
+
+def causes(result):
+    return {turn["index"]: turn["cause"] for turn in result["requests"] if turn["outcome"] == "break"}
+
+
+def test_ollamas_template_breaks_what_the_requests_kept(ollama, eventful):
+    assert causes(audited(eventful)) == {5: "tool_list", 7: "effort"}
+    before = servers.model_names(ollama)
+    result = audited(eventful, "--host", ollama, "--model", "builtin", "--replay")
+    assert causes(result) == {5: "tool_list", 7: "effort", 9: "template"}
+    turns = result["requests"]
+    assert "Only read" in turns[9]["after"] and all(turn["sized_by"] == "scaled" for turn in turns)
+    assert turns[7]["seconds"] > 2 * turns[8]["seconds"]
+    assert turns[4]["cached_predicted"] < 50 < turns[4]["cached_expected"]  # the title took the only slot
+    assert "built-in model" in result["notices"][0] and servers.model_names(ollama) == before
+
+
+@pytest.mark.parametrize("flags", [[], ["--cache-ram", "0"]])
+def test_llama_server_reports_the_counts_that_we_predict(eventful, flags):
+    with servers.llama_server(servers.builtin_gguf(), "-c", "16384", "-np", "1", *flags) as url:
+        result = audited(eventful, "--host", url, "--replay")
+    assert causes(result) == {5: "tool_list"}  # this template prints no effort, and leaves a late note in place
+    for turn in result["requests"]:
+        assert abs(turn["cached_predicted"] - turn["cached_reported"]) <= 0.02 * turn["prompt_tokens"] + 1
+    assert [turn["index"] for turn in result["requests"] if turn["server_lost"]] == [4] * bool(flags)
+
+
+def test_a_recording_leaves_this_machine_only_on_the_users_word(ollama, eventful):
+    seen = []
+
+    def answer(request):  # a cloud model is known by its tag, and is served through the local Ollama
+        seen.append(request.raw)
+        return (200, {"details": {}}) if request.path == "/api/show" else fakes.forward(ollama, request)
+
+    with fakes.serving(answer) as shim:
+        said = audited(eventful, "--host", shim, "--model", "big:cloud", "--replay", expect=1)
+    assert "No prompt was sent" in said and seen and not any(b"Quill" in body for body in seen)
