@@ -1,9 +1,7 @@
 """Addresses, keys, and each server's way of reporting a hit."""
 
 import json
-import os
 import tarfile
-from pathlib import Path
 
 import pytest
 
@@ -17,9 +15,8 @@ from labutils.prompts import QUESTION
 from labutils.trial import Rig, Trial
 from labutils.visibility import count_as_sent
 from support import fakes
-from support.servers import ROOT
+from support.data import shared
 
-TEST_DATA = Path(os.environ.get("LABUTILS_TEST_DATA", ROOT.parent / "shared" / "data"))
 HELLO = {"messages": [{"role": "user", "content": "hello"}]}
 
 
@@ -182,12 +179,11 @@ def test_each_shape_of_overflow_is_named(said):
         connect(Endpoint(url)).chat("any", HELLO, 2048)
 
 
-@pytest.mark.skipif(not TEST_DATA.is_dir(), reason="LABUTILS_TEST_DATA does not name the folder of recorded replies")
 @pytest.mark.parametrize(
     ("name", "hit"), [("vllm_flag_hit", True), ("vllm_flag_miss", False), ("vllm_noflag_hit", None), ("mlx_hit", True)]
 )
 def test_recorded_streams(name, hit):
-    with tarfile.open(TEST_DATA / "server-replies.tar.xz") as archive:
+    with tarfile.open(shared("server-replies.tar.xz")) as archive:
         stream = archive.extractfile(f"server-replies/{name}_stream.sse").read()
     usual = fakes.hosted("vllm", None)
     with fakes.serving(lambda request: (200, stream) if request.chat else usual(request)) as url:

@@ -1,7 +1,6 @@
 """Hash traces: the reader, the table of turns, and the download (against a loopback stand-in for GitHub)."""
 
 import json
-import os
 import shutil
 import subprocess
 from os.path import commonprefix
@@ -15,10 +14,7 @@ from labutils.cost import CostModel
 from labutils.errors import LabError
 from labutils.traffic import download, fleet_plots, production, resampling, traces, turns
 from support import fakes
-from support.servers import ROOT
-
-TEST_DATA = Path(os.environ.get("LABUTILS_TEST_DATA", ROOT.parent / "shared" / "data"))
-needs_data = pytest.mark.skipif(not TEST_DATA.is_dir(), reason="LABUTILS_TEST_DATA does not name the traces' folder")
+from support.data import shared
 
 
 def requests_of(prompts):
@@ -35,10 +31,9 @@ def write_trace(file, requests, **formatting):
 
 @pytest.fixture(scope="module")
 def public():
-    return traces.read_traces(TEST_DATA / "claude-code-traces.tar.xz")
+    return traces.read_traces(shared("claude-code-traces.tar.xz"))
 
 
-@needs_data
 def test_the_public_traces_give_an_independent_script_s_table(public):
     table = turns.by_depth(public)
     assert len(public) == 49_334
@@ -50,7 +45,6 @@ def test_the_public_traces_give_an_independent_script_s_table(public):
     assert table.median_new_tokens.tolist() == [517, 605, 657, 714]
 
 
-@needs_data
 def test_the_stored_sums_are_small_and_give_the_same_rates(public):
     stored = resampling.packed(production.sums(public))
     assert sum(len(table.to_json(orient="table")) for table in (stored, production.workload(public))) < 145_000

@@ -46,9 +46,18 @@ class Claim(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, frozen=Tru
     advice: str = ""
 
 
+class Scenario(msgspec.Struct, forbid_unknown_fields=True):
+    """What article 2 found: the agents that break the cache in it, and those that keep it."""
+
+    title: str
+    breaks: tuple[str, ...] = ()
+    holds: tuple[str, ...] = ()
+
+
 class Published(msgspec.Struct, forbid_unknown_fields=True):
     articles: dict[str, str]
     cases: dict[str, tuple[int, float]]  # article 1's table: tokens and seconds
+    scenarios: dict[str, Scenario]
     claims: dict[str, Claim]
 
 

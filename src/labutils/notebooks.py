@@ -19,7 +19,7 @@ from labutils import paths, store
 from labutils.errors import DiskFull, LabError, ServerGone, Truncated
 from labutils.privacy import scrub_paths
 
-_LOCAL = ("run_dir = ", "traces = ", "logs = ", "download = ")  # parameters that mean nothing to another user
+_LOCAL = ("run_dir = ", "recordings = ", "traces = ", "logs = ", "download = ")  # these mean nothing to another user
 
 
 def discover() -> dict[str, Path]:

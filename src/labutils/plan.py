@@ -20,6 +20,7 @@ MIN_CONVERSATION = 1_900  # 100 turns of a few words each
 NOTEBOOK_START_S = 3.0
 REPORT_S = 2.0
 VISIBILITY = "05_cache_visibility"
+AGENTS = "08_real_agents"
 TRACES = "09_real_traces"
 LISTED_ENDPOINT_TOKENS = 16_000  # the most that it sends to each endpoint of --also
 AGENT_TOKENS = 32_000  # the longest request of a real agent that is replayed
@@ -175,14 +176,14 @@ WORK: dict[str, Callable[[Scale], Work]] = {
     VISIBILITY: _visibility,
     "06_energy": _energy,
     "07_break_causes": _break_causes,
-    "08_real_agents": _real_agents,
+    AGENTS: _real_agents,
     TRACES: lambda scale: Work(),
 }
 
 
 def role_of(notebook: str) -> Role:
     """Agents' conversations are long, so they go to the model that was picked for its long context."""
-    return "depth" if notebook in ("03_depth", "07_break_causes", "08_real_agents", TRACES) else "main"
+    return "depth" if notebook in ("03_depth", "07_break_causes", AGENTS, TRACES) else "main"
 
 
 def tokens_sent(notebooks: Sequence[str], scale: Scale) -> int:

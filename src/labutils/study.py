@@ -188,7 +188,7 @@ def _run_notebooks(
     failures: list[LabError] = []
     for name in list(left):
         started, estimate = time.time(), left.pop(name)
-        parameters = manifest.plan[name].parameters | (_own_data(access) if name == plan.TRACES else {})
+        parameters = manifest.plan[name].parameters | _own_data(access).get(name, {})
         try:
             session.keep_only(plan.role_of(name))
             _run_notebook(folder, parameters, links, files[name], started + estimate, sum(left.values()))
@@ -206,10 +206,14 @@ def _run_notebooks(
     return failures
 
 
-def _own_data(access: Access) -> dict[str, Any]:
-    """Parameters that the plan does not keep, and the executed notebook neither."""
+def _own_data(access: Access) -> dict[str, dict[str, Any]]:
+    """By notebook, the parameters that the plan does not keep, and the executed notebook neither."""
     traces = access.traces and str(access.traces.absolute())
-    return {"traces": traces, "logs": [str(log.absolute()) for log in access.logs], "download": access.download}
+    logs = [str(log.absolute()) for log in access.logs]
+    return {
+        plan.AGENTS: {"recordings": str(paths.recordings())},
+        plan.TRACES: {"traces": traces, "logs": logs, "download": access.download},
+    }
 
 
 def _run_notebook(
