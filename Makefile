@@ -21,7 +21,8 @@ export JUPYTER_CONFIG_DIR := $(CURDIR)/.labutils/jupyter
 
 # Options count only from make's command line: shells and conda set HOST for reasons of their own.
 # They reach the command through the environment, so that any value stays one word.
-OPTIONS := HOST MODEL DEPTH_MODEL MINUTES TOKENS DEPTH REPEATS ONLY RUN DOWNLOAD YES API_KEY_ENV HEADER ALSO JSON OUT
+OPTIONS := HOST MODEL DEPTH_MODEL MINUTES TOKENS DEPTH REPEATS ONLY RUN DOWNLOAD YES API_KEY_ENV HEADER ALSO JSON OUT \
+	TRACES LOGS AGENTS UPSTREAM PORT FILE REPLAY
 GIVEN := $(foreach name,$(.VARIABLES),$(if $(findstring command,$(origin $(name))),$(name)))
 ifneq ($(filter-out $(OPTIONS) CONDA_TOOL,$(GIVEN)),)
 $(error Unknown option $(filter-out $(OPTIONS) CONDA_TOOL,$(GIVEN)). The options are: $(OPTIONS))
@@ -32,7 +33,7 @@ switch = $(if $(filter 1 y Y yes YES true,$(call given,$(1))),$(2))
 SERVER = $(call option,HOST,--host=) $(call option,MODEL,--model=) $(call switch,DOWNLOAD,--download) \
 	$(call option,API_KEY_ENV,--api-key-env=) $(call option,HEADER,--header=) $(call switch,YES,--yes)
 
-.PHONY: help study check report explore reference setup test lint clean
+.PHONY: help study check report explore record audit agents reference bench setup test lint clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
@@ -41,7 +42,8 @@ help: ## List the targets
 study: setup ## Run the notebooks against a real server and write the PDF
 	@$(LAB) study $(SERVER) $(call option,DEPTH_MODEL,--depth-model=) $(call option,MINUTES,--minutes=) \
 		$(call option,TOKENS,--tokens=) $(call option,DEPTH,--depth=) $(call option,REPEATS,--repeats=) \
-		$(call option,ONLY,--only=) $(call option,RUN,--run=) $(if $(call given,ALSO),--also $$ALSO)
+		$(call option,ONLY,--only=) $(call option,RUN,--run=) $(call option,TRACES,--traces=) \
+		$(call option,LOGS,--logs=) $(if $(call given,ALSO),--also $$ALSO)
 
 check: setup ## Is the prompt cache working on my server and model?
 	@$(LAB) check $(SERVER) $(call switch,JSON,--json)
@@ -52,8 +54,21 @@ report: setup ## Rebuild the PDF of the newest run, or of RUN, with no server
 explore: setup ## Open the explorer in JupyterLab, with no server
 	@$(LAB) explore $(call option,RUN,)
 
-reference: .venv/.ready-dev ## Measure data/reference again and rebuild its PDF (downloads SmolLM2-135M, 270 MB)
-	PYTHONPATH=tests $(PYTHON) benchmarks/reference.py
+record: setup ## Record your agent through a proxy before UPSTREAM (default: Ollama), showing each turn's cached share
+	@$(LAB) record $(call option,UPSTREAM,--upstream=) $(call option,PORT,--port=) $(call option,OUT,--out=)
+
+audit: setup ## Explain each cache break in the newest recording, or in FILE, and write a PDF
+	@$(LAB) audit $(call option,FILE,) $(SERVER) $(call switch,REPLAY,--replay) $(call switch,JSON,--json) \
+		$(or $(call option,OUT,--report=),--report)
+
+agents: setup ## Install real coding agents, after asking, and record them in the article's scenarios
+	@$(LAB) agents $(call option,AGENTS,) $(call switch,DOWNLOAD,--download)
+
+bench: .venv/.ready-dev ## Time every command, notebook and control, or those of ONLY (downloads two peers, 300 MB)
+	@PYTHONPATH=tests $(PYTHON) benchmarks/all.py $(call option,ONLY,)
+
+reference: .venv/.ready-dev ## Measure data/reference again, after `make agents`, with TRACES (downloads SmolLM2-135M, 270 MB)
+	PYTHONPATH=tests $(PYTHON) benchmarks/reference.py $(call option,TRACES,)
 
 setup: .venv/.ready ## Build the environment in .venv (the other targets do this themselves)
 

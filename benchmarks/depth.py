@@ -1,6 +1,6 @@
 """The 16-step depth curve, beside llama-benchy, which reads every depth cold.
 
-depth.py LLAMA_BENCHY [DEPTH]      LLAMA_BENCHY is the path of its command (pip install llama-benchy)
+depth.py [DEPTH]
 """
 
 import json
@@ -12,12 +12,14 @@ import tempfile
 import time
 from pathlib import Path
 
+from timing import peer
+
 from labutils import load_run, prompts, tables
 from labutils.session import Access, open_session
 from support import fakes, servers
 from support.commands import labutils
 
-peer, depth = sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else 64_000
+benchy, depth = peer("llama-benchy", "0.4.0"), int(sys.argv[1]) if sys.argv[1:] else 56_000
 
 with servers.ollama(OLLAMA_CONTEXT_LENGTH=str(depth + 2048)) as url, tempfile.TemporaryDirectory() as scratch:
     started = time.perf_counter()
@@ -37,7 +39,7 @@ with servers.ollama(OLLAMA_CONTEXT_LENGTH=str(depth + 2048)) as url, tempfile.Te
     with open_session(Access(url)) as session, fakes.serving(lambda _: (200, book)) as library:
         session.choose("main", "builtin")
         command = [
-            *(peer, "--base-url", f"{url}/v1", "--model", servers.SMOLLM_SOURCE, "--book-url", f"{library}/book"),
+            *(benchy, "--base-url", f"{url}/v1", "--model", servers.SMOLLM_SOURCE, "--book-url", f"{library}/book"),
             *("--served-model-name", session.names["main"], "--pp", "370", "--tg", "1", "--runs", "1"),
             *("--no-warmup", "--skip-coherence", "--no-adapt-prompt", "--latency-mode", "none", "--exit-on-first-fail"),
             *("--format", "json", "--save-result", f"{scratch}/peer.json", "--depth"),

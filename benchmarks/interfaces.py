@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from labutils.explorer import Explorer
-from support import servers
+from support import servers, talks
 from support.browser import explorer_page
 from support.commands import labutils
 
@@ -18,7 +18,7 @@ REFERENCE = servers.ROOT / "data/reference"
 
 def show(name, seconds):
     print(
-        f"{name:<46}median {1000 * median(seconds):6.0f} ms, slowest {1000 * max(seconds):6.0f} ms, n = {len(seconds)}"
+        f"{name:<50}median {1000 * median(seconds):6.0f} ms, slowest {1000 * max(seconds):6.0f} ms, n = {len(seconds)}"
     )
 
 
@@ -54,6 +54,15 @@ with tempfile.TemporaryDirectory() as scratch:
     explorer.tabs.selected_index = 1
     turn("What if: a run not read before", explorer.picker, unread[15:30])
     turn("What if: length slider", what_if.sliders["length"], range(10_000, 260_001, 25_000))
+
+    for turns in (5, 50, 300):
+        Path("data/recordings").mkdir(exist_ok=True)
+        talks.write(Path(f"data/recordings/{2 * turns} requests.jsonl"), talks.conversation(turns, words=460))
+    explorer.tabs.selected_index = 3
+    picker = explorer.recordings.recording
+    turn("Recordings: 100 or 10 requests, not read before", picker, picker.options[1:])
+    turn("Recordings: back to 600 requests, 270 MB", picker, picker.options[:1])
+    turn("Recordings: show text", explorer.recordings.show_text, [True, False] * 3)
 
     # From the key press until the new chart is on the page.
     with explorer_page(Path(scratch)) as page:

@@ -4,6 +4,9 @@ import shutil
 import subprocess
 import sys
 
+from labutils.traffic.agents.description import pick
+from labutils.traffic.agents.schema import read_agents
+from labutils.traffic.download import downloaded_traces
 from support import servers
 
 # A cold read of SmolLM2's whole context takes about a minute on two cores; this size keeps all repeats.
@@ -14,6 +17,9 @@ def labutils(*arguments):
     subprocess.run([sys.executable, "-m", "labutils", *map(str, arguments)], cwd=servers.ROOT, check=True)
 
 
+traces = sys.argv[1] if sys.argv[1:] else downloaded_traces()
+if not (traces and len(read_agents(servers.ROOT / "data" / "recordings")) == len(pick([]))):
+    sys.exit("The reference run holds all six agents and the traces. Run `make agents`, and give TRACES=PATH.")
 fresh, reference = servers.TOOLS / "reference", servers.ROOT / "data" / "reference"
 shutil.rmtree(fresh, ignore_errors=True)
 with servers.ollama() as url:
@@ -28,6 +34,8 @@ with servers.ollama() as url:
         "builtin",
         "--tokens",
         TOKENS,
+        "--traces",
+        traces,
         "--run",
         fresh,
     )

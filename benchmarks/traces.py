@@ -8,13 +8,13 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-import time
 from pathlib import Path
-from statistics import median
 
-REPEATS = 3
-ROOT = Path(__file__).parents[1]
-TEST_DATA = Path(os.environ.get("LABUTILS_TEST_DATA", ROOT.parent / "shared" / "data"))
+from timing import LABUTILS, report
+
+from support.data import shared
+from support.servers import ROOT
+
 # The least that any analysis does: parse every file, and find where each prompt leaves the one before.
 PLAIN_SCRIPT = """
 import json, os.path, pathlib, sys
@@ -35,29 +35,16 @@ log.to_json("log.jsonl", orient="records", lines=True, date_format="iso")
 """
 
 
-def report(label: str, *arguments: str | Path) -> None:
-    seconds, peaks = [], []
-    for _ in range(REPEATS):
-        began = time.perf_counter()
-        child = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL, cwd=scratch)
-        _, child.returncode, usage = os.wait4(child.pid, 0)
-        if child.returncode:
-            sys.exit(f"{label} failed.")
-        seconds.append(time.perf_counter() - began)
-        peaks.append(usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
-    print(f"{label}: {median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f}), {max(peaks) / 1e6:,.0f} MB")
-
-
 with tempfile.TemporaryDirectory() as name:
     scratch = Path(name)
     folder = Path(sys.argv[1]).absolute() if sys.argv[1:] else scratch / "traces"
     if not sys.argv[1:]:
-        with tarfile.open(TEST_DATA / "claude-code-traces.tar.xz") as archive:
+        with tarfile.open(shared("claude-code-traces.tar.xz")) as archive:
             archive.extractall(scratch, filter="data")
-    report("Traces, plain script", "-c", PLAIN_SCRIPT, folder)
-    report("Traces, labutils audit", "-m", "labutils", "audit", folder, "--json")
+    report("Traces, plain script", sys.executable, "-c", PLAIN_SCRIPT, folder)
+    report("Traces, labutils audit", *LABUTILS, "audit", folder, "--json")
     for rows in (100_000, 1_000_000):
         environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
         subprocess.run([sys.executable, "-c", WRITE_LOGS, str(rows)], cwd=scratch, env=environment, check=True)
         for log in ("iso.csv", "german.csv", "log.jsonl"):
-            report(f"{rows:,} rows, {log}", "-m", "labutils", "audit", log, "--json")
+            report(f"{rows:,} rows, {log}", *LABUTILS, "audit", scratch / log, "--json")

@@ -9,7 +9,7 @@ from labutils import load_run
 from labutils.explorer import Explorer
 from labutils.explorer.browse import SIGNALS
 from labutils.stats import written
-from support import fakes
+from support import fakes, talks
 from support.browser import CHROMIUM, explorer_page
 from support.servers import ROOT
 
@@ -114,3 +114,14 @@ def test_live_colours_follow_what_the_server_did(workspace, ollama):
             assert reused_share(live, text) == reused_share(live, text) == 0
     finally:
         live.close()
+
+
+def test_the_recordings_panel_explains_a_break_and_quotes_only_when_asked(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second = talks.conversation(1)
+    changed = [{"role": "system", "content": talks.SYSTEM.replace("Be brief.", "<b>loud</b>")}, *second["messages"][1:]]
+    panel = Explorer([talks.write(tmp_path / "r.jsonl", [first, second | {"messages": changed}])]).recordings
+    assert panel.which.value == "1: system_prompt_edit" and panel.chart.widget.value
+    assert "loud" not in panel.detail.value
+    panel.show_text.value = True
+    assert "&lt;b&gt;loud" in panel.detail.value

@@ -15,14 +15,7 @@ import pytest
 
 from labutils import load_run, server
 from support import fakes, servers
-from support.commands import SMALL, claims_of, labutils, pages_of, start, wait_for
-
-# As if nothing ran on Ollama's usual port, and the user had no Ollama: neither is touched.
-PRIVATE = (
-    "-c",
-    "import sys; from labutils import cli, server, session; server.users_ollama = lambda: None; "
-    "session.DEFAULT_HOST = f'127.0.0.1:{server.free_port()}'; sys.exit(cli.main())",
-)
+from support.commands import PRIVATE, SMALL, all_gone, claims_of, labutils, pages_of, start, wait_for
 
 
 def study(host, tmp_path, *more, expect=0):
@@ -32,10 +25,6 @@ def study(host, tmp_path, *more, expect=0):
 def trial_keys(folder):
     lines = (folder / "trials.jsonl").read_text().splitlines() if (folder / "trials.jsonl").exists() else []
     return [json.loads(line)["trial"]["key"] for line in lines if line.endswith("}}")]
-
-
-def all_gone(processes):
-    return not any(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in processes)
 
 
 def test_behind_a_shim_that_defeats_the_cache_the_speedup_is_not_reproduced(ollama, tmp_path):

@@ -33,6 +33,9 @@ def test_every_notebook_runs_and_every_claim_has_a_row(finished_run):
         assert claims[name]["measured"] == claims[name]["published"]
     assert claims["speedup"]["measured"] > 10 and claims["speedup"]["below_scale"]
     assert claims["speedup"]["verdict"] != "reproduced"
+    assert claims["advice"]["measured"] > 1.5
+    for name in ["effort-change", "template-innocent", "tool-change", "depth-rate", "change-risk"]:
+        assert claims[name]["verdict"] == "not_measured" and "To measure it" in claims[name]["notes"][0]
     assert claims["energy-2x"]["verdict"] == "not_measured" or load_run(finished_run).manifest.meter
 
 
@@ -50,6 +53,26 @@ def test_prompts_have_the_sizes_and_hit_rates_asked_for(finished_run):
     assert rates.to_dict() == pytest.approx(
         {"appends only": 0.97, "rewrites": 0.92, "two head breaks": 0.92}, abs=0.003
     )
+
+
+def test_each_way_of_breaking_is_seen_to_break_and_each_fix_to_append(finished_run):
+    run = load_run(finished_run)
+    late = run.experiment("broken_and_fixed").query("turns == 10")
+    assert late[late.case == "broken"].broke.all() and late.way.nunique() == 11
+    costs = tables.broken_against_fixed(late)
+    assert (
+        costs.tokens["time at the head"] > costs.tokens["tool added last"] > costs.tokens["plan reminder removed"] > 0
+    )
+    assert costs.seconds["date changed"] > 2 * late[late.case == "fixed"].seconds.median()
+    events = run.experiment("only_appending").groupby("case").broke.sum()
+    assert events["append"] == 0 and events["a late system message"] == 2
+
+
+def test_with_no_agents_or_traces_the_reference_tables_are_shown_as_such(finished_run):
+    findings = load_run(finished_run).findings
+    assert "From the reference run" in findings["08_real_agents"].blocks["matrix"].text
+    assert "From the reference run" in findings["09_real_traces"].blocks["depths"].text
+    assert not (finished_run / "derived").exists()
 
 
 def test_page_one_has_the_headlines_and_owns_up_to_the_model_and_scale(finished_run):
@@ -131,7 +154,20 @@ def test_the_study_runs_on_a_pretrained_model(ollama, tmp_path):
 def test_the_headlines_hold_on_llama_server_and_its_counts_match_ours(tmp_path):
     # Host prompt cache on, four slots. For -fa, see "The built-in model" in docs/method.md.
     with servers.llama_server(servers.builtin_gguf(), "-c", "36864", "-fa", "off") as url:
-        labutils("study", "--host", url, "--depth", "32000", "--repeats", "1", "--run", "run", cwd=tmp_path)
+        labutils(
+            "study",
+            "--host",
+            url,
+            "--depth",
+            "32000",
+            "--repeats",
+            "1",
+            "--only",
+            "1,2,3,4,5,6",
+            "--run",
+            "run",
+            cwd=tmp_path,
+        )
     claims = claims_of(tmp_path / "run")
     least = {"speedup": 10, "head-break": 0.6, "depth-128k": 20, "prefill-2.7x": 1.3}
     assert {name: claims[name]["measured"] > bound for name, bound in least.items()} == dict.fromkeys(least, True)

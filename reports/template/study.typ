@@ -90,25 +90,30 @@ report repeats their measurements, with Prompt Cache Lab #run.version, and sets 
 = Method
 
 Each trial starts cold, with a fresh random number at the head of its prompt, after a warm-up request that is stored
-but not counted. Timed requests ask for one output token, and the assistant's turns are scripted. A reply whose token
+but not counted. Timed requests ask for one output token, except where output is what is measured, and the
+assistant's turns are scripted. A reply whose token
 count falls short of what was sent stops the study.
 
 Ratios are taken within a trial, and a value is their median. From six trials up it has a distribution-free interval
-of at least 95%; below that, the range. A verdict needs the whole interval or range inside one rule, and the rules
+of at least 95%; below that, the range. Traces and logs are resampled by conversation instead. A verdict needs the whole interval or range inside one rule, and the rules
 were written before any measurement. A cached-token figure is _reported_ by the server, _expected_ from the prompts
 that were built, or _inferred_ from time, and says which.
 
 *A trap in article 1's script.* It sets no context size, and its prompt is 8,800 characters, not the 21,600 that the
 text states. At Ollama's default context the prompt can be cut without an error, which hides most of the speedup.
-This study sets the context and repeats the article's sentence until the server's own count is reached.
+This study repeats the article's sentence until the server's own count is reached, and on Ollama sets the context.
 
 = Limits
 
-This is one machine on one day. Intervals describe the spread between its trials, not between machines. The prompts
-are synthetic: they show what a break costs, not how often an agent causes one. Article 2 measured a fleet of GPUs
+This is one machine on one day. Intervals on times describe the spread between its trials, not between machines. The timed
+prompts are synthetic, but for any replayed breaks: they show what a break costs, not how often one happens. Real agents
+talk to a scripted model, once in each scenario, so their share of breaks is that of the scenarios. Article 2 measured a fleet of GPUs
 with far larger models, so only the shape of its results can carry over. Load from other programs is recorded for the
 processor only; a busy GPU shows, if at all, as drift in a read that is repeated between experiments.
 
 = Sources
 
 #enum(..run.articles.map(article => [#article]))
+
+Where traces are shown, they are WEKA's anonymised Claude Code traces (github.com/callanjfox/kv-cache-tester,
+Apache-2.0), or data in their format.

@@ -15,7 +15,7 @@ from labutils.trial import Rig, Trial, largest_prompt, truncated
 from labutils.words import WORDS
 
 LONGEST_READ = 32_768
-ENOUGH_S = 4.0  # no longer read follows one that took this long
+ENOUGH_S = 2.0  # no longer read follows one that took this long
 PROBE_S = 0.2
 
 

@@ -1,14 +1,11 @@
 """Runs side by side: each difference from the first with its interval, and what else differs."""
 
-import io
 import string
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import matplotlib as mpl
-import msgspec
 import numpy as np
-from matplotlib.figure import Figure
+from matplotlib.axes import Axes
 
 from labutils import plots, wording
 from labutils.claims import published
@@ -91,31 +88,22 @@ def _circumstances(run: SavedRun) -> dict[str, str]:
     return rows
 
 
-def _figure(measured: list[dict[str, Measured]], letters: str) -> bytes | None:
-    baseline, *others = measured
-    names = [name for name, first in baseline.items() if first.unit == "s" and any(name in run for run in others)]
-    if not names:
-        return None
-    with mpl.rc_context(plots.STYLE):
-        figure = Figure(figsize=(7, 1 + 0.22 * len(names) * len(others)))
-        ax = figure.subplots()
-        extremes = []
-        for index, run in enumerate(others):
-            color, marker, _ = plots.SERIES[index]
-            changes = {row: difference(run[name], baseline[name])[0] for row, name in enumerate(names) if name in run}
-            value, low, high = np.array([msgspec.structs.astuple(c)[:3] for c in changes.values()]).reshape(-1, 3).T
-            rows = np.array(list(changes)) + 0.18 * (index - (len(others) - 1) / 2)
-            label = f"{letters[index + 1]} ÷ A"
-            ax.errorbar(value, rows, xerr=[value - low, high - value], fmt=marker, color=color, label=label, capsize=2)
-            extremes += list(value)
-        ax.axvline(1, color="0.3", linewidth=0.8)
-        ax.set(xscale="log", yticks=range(len(names)), yticklabels=names, ylim=(len(names) - 0.5, -0.5))
-        ax.set_title(f"Times are {written(min(extremes), '×')} to {written(max(extremes), '×')} those of run A")
-        ax.set_xlabel("seconds ÷ run A's (left is faster)")
-        plots.plain_ticks(ax.xaxis)
-        ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
-        figure.savefig(drawing := io.BytesIO(), format="svg", bbox_inches="tight")
-    return drawing.getvalue()
+@plots.styled
+def _times(changes: dict[str, dict[str, Estimate]], ax: Axes) -> None:
+    names = list(dict.fromkeys(name for run in changes.values() for name in run))
+    for index, (letter, run) in enumerate(changes.items()):
+        color, marker, _ = plots.SERIES[index]
+        value, low, high = np.array([(c.value, c.low, c.high) for c in run.values()]).reshape(-1, 3).T
+        rows = np.array(list(map(names.index, run))) + 0.18 * (index - (len(changes) - 1) / 2)
+        ax.errorbar(
+            value, rows, xerr=[value - low, high - value], fmt=marker, color=color, label=f"{letter} ÷ A", capsize=2
+        )
+    values = [change.value for run in changes.values() for change in run.values()]
+    ax.axvline(1, color="0.3", linewidth=0.8)
+    ax.set(xscale="log", yticks=range(len(names)), yticklabels=names, ylim=(len(names) - 0.5, -0.5))
+    title = f"Times are {written(min(values), '×')} to {written(max(values), '×')} those of run A"
+    ax.set(title=title, xlabel="seconds ÷ run A's (left is faster)")
+    plots.plain_ticks(ax.xaxis)
 
 
 def comparison_pdf(runs: Sequence[SavedRun]) -> bytes:
@@ -126,7 +114,12 @@ def comparison_pdf(runs: Sequence[SavedRun]) -> bytes:
     circumstances = [_circumstances(run) for run in runs]
     by_name = {name: [facts.get(name, "–") for facts in circumstances] for facts in circumstances for name in facts}
     claims = published().claims
-    drawing = _figure(measured, letters)
+    times = {name: first for name, first in measured[0].items() if first.unit == "s"}
+    changes = {
+        letter: {name: difference(run[name], first)[0] for name, first in times.items() if name in run}
+        for letter, run in zip(letters[1:], measured[1:], strict=True)
+    }
+    drawing = plots.svg(_times(changes)) if any(changes.values()) else None
     content = {
         "letters": list(letters),
         "names": [scrub(run.name) for run in runs],

@@ -117,7 +117,11 @@ def add_subject(manifest: Manifest, role: Role, link: Link, longest: int, enough
         return
     rig = link.rig(min(longest, LONGEST_READ))
     own = role in DEFAULT_MODELS
-    calibration = with_retries(lambda: calibrate(rig, enough_s) if own else count_tokens(rig, article=False))
+    twin = manifest.subjects.get("depth") if role == "main" else None
+    if twin and (twin.model.name, twin.model.digest) == (link.model.name, link.model.digest):
+        calibration = twin.calibration
+    else:
+        calibration = with_retries(lambda: calibrate(rig, enough_s) if own else count_tokens(rig, article=False))
     manifest.subjects[role] = Subject(server=link.server, flag=link.flag, model=link.model, calibration=calibration)
     if role == "main" and (meter := energy.find_meter(link.local)):
         manifest.meter = meter.name

@@ -21,7 +21,7 @@ class Notes:
         self.folder, self.name, self._findings = folder, _file_name(name), findings
         self.manifest = store.read_manifest(folder)
         if role not in self.manifest.subjects:
-            raise LabError(f"This run has no {role} model. Add depth to --only.")
+            raise LabError(f"This run has no {role} model. Continue it with labutils study --run, which adds one.")
         self.model, self.calibration = self.manifest.subjects[role].model, self.manifest.subjects[role].calibration
         self._save()
 

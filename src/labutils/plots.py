@@ -8,8 +8,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import matplotlib as mpl
 import numpy as np
 import pandas as pd
-import seaborn as sns
-from matplotlib import pyplot, ticker
+from matplotlib import pyplot, style, ticker
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 
@@ -17,7 +16,8 @@ from labutils import tables, visibility
 from labutils.claims import published
 from labutils.stats import written
 
-BLUE, ORANGE, GREEN, RED, PURPLE, *_ = sns.color_palette("colorblind").as_hex()
+# seaborn's colour-blind palette and its style. Importing it would add a second to every notebook.
+BLUE, ORANGE, GREEN, RED, PURPLE = "#0173b2", "#de8f05", "#029e73", "#d55e00", "#cc78bc"
 # Colour never works alone: each series also has its own marker and dashes.
 SERIES = [(BLUE, "o", "-"), (RED, "s", "--"), (GREEN, "^", "-."), (PURPLE, "v", ":"), (ORANGE, "P", "-")]
 PUBLISHED: dict[str, Any] = {
@@ -27,7 +27,7 @@ PUBLISHED: dict[str, Any] = {
     "linestyle": "none",
     "markersize": 7,
 }
-STYLE = sns.axes_style("whitegrid") | {
+STYLE: Any = dict(style.library["seaborn-v0_8-whitegrid"]) | {
     "font.family": "DejaVu Sans",
     "font.size": 9,
     "axes.titlesize": 10,
@@ -241,7 +241,7 @@ def miss_against_hit(samples: pd.DataFrame, ax: Axes) -> None:
     signal, unit = ("joules", "joules above idle") if "joules" in windows else ("request_s", "seconds (not energy)")
     for index, (case, rows) in enumerate(windows.groupby("case")):
         _series(ax, index, f"{case}, measured", rows.output_tokens, rows[signal], rows.max_output)
-    longest = windows[windows.max_output == windows.max_output.max()]
+    longest = tables.longest_output(windows)
     times = written(tables.ratio(longest, "miss", "hit", signal).median(), "×")
     what = "energy" if signal == "joules" else "time"
     title = f"With {longest.output_tokens.median():.0f} tokens of output, a miss takes {times} the {what} of a hit"

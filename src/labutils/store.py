@@ -28,8 +28,12 @@ class _Line(msgspec.Struct):
     trial: msgspec.Raw
 
 
-class _Versioned(msgspec.Struct):
-    format: int
+class Versioned(msgspec.Struct):
+    format: int = 1
+
+    def check(self, file: object, known: int) -> None:
+        if self.format > known:
+            raise LabError(f"{file} has format {self.format}; this labutils reads format {known}. Upgrade it.")
 
 
 def locate(path: Path) -> Traversable:
@@ -62,13 +66,16 @@ def _decode(file: Traversable, shape: type[T]) -> T:
     try:
         return msgspec.json.decode(read_bytes(file), type=shape)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise LabError(f"{file} is damaged ({error}). Restore it from a copy, or start a new run.") from None
+        raise LabError(f"{file} is damaged ({error}). Restore it from a copy, or make it again.") from None
+
+
+def read_versioned(file: Traversable, shape: type[T], known: int) -> T:
+    _decode(file, Versioned).check(file, known)
+    return _decode(file, shape)
 
 
 def read_manifest(folder: Traversable) -> Manifest:
-    if (found := _decode(folder / MANIFEST, _Versioned).format) != FORMAT:
-        raise LabError(f"{folder} is a run of format {found}; this labutils reads format {FORMAT}. Upgrade it.")
-    return _decode(folder / MANIFEST, Manifest)
+    return read_versioned(folder / MANIFEST, Manifest, FORMAT)
 
 
 def read_trials(folder: Traversable) -> tuple[dict[str, TrialRecord], list[str]]:

@@ -110,7 +110,7 @@ def _prepare(
     if unplanned:
         budget_s = 60 * (settings.minutes or plan.MINUTES)
         print(f"Calibrating {' and '.join(dict.fromkeys(model.name for model in models.values()))} ...", flush=True)
-        for role in models:
+        for role in sorted(models):  # depth first: if both are one model, its calibration serves both
             environment.add_subject(manifest, role, links[role], sizes[role], min(ENOUGH_S, budget_s / 150))
         calibrations = {role: subject.calibration for role, subject in manifest.subjects.items()}
         reloads = any(model.stores_prompts and not model.builtin for model in models.values())

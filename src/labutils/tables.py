@@ -80,8 +80,10 @@ def per_request(samples: pd.DataFrame) -> pd.DataFrame:
     A counter that stood still in any window is broken, not free, and is left out of all of them.
     """
     windows = samples.dropna(subset="window_s")
-    table = windows[["trial", "case", "max_output", "output_tokens", "prompt_tokens"]]
-    table = table.assign(request_s=windows.window_s / windows.window_requests)
+    table = windows[["trial", "case", "max_output", "prompt_tokens"]].assign(
+        output_tokens=windows.window_output / windows.window_requests,  # a real model may stop early
+        request_s=windows.window_s / windows.window_requests,
+    )
     metered = [column.removesuffix("_joules") for column in windows if column.endswith("_joules")]
     parts = [part for part in metered if (windows[f"{part}_joules"] > 0).all()]
     if not parts:
@@ -91,6 +93,11 @@ def per_request(samples: pd.DataFrame) -> pd.DataFrame:
     rise = above.sum(axis="columns") / pd.DataFrame(idle).sum(axis="columns")
     above = above.div(windows.window_requests, axis="index")
     return table.join(above).assign(joules=above.sum(axis="columns"), rise_over_idle=rise)
+
+
+def longest_output(windows: pd.DataFrame) -> pd.DataFrame:
+    """The windows of the output limit under which the model really said most."""
+    return windows[windows.max_output == windows.groupby("max_output").output_tokens.median().idxmax()]
 
 
 def broken_against_fixed(samples: pd.DataFrame) -> pd.DataFrame:

@@ -28,7 +28,7 @@ SERVER_NAMES = {
     "deepseek": "DeepSeek",
     "openai": "OpenAI-style server",
 }
-_ROLE_NAMES: dict[Role, str] = {"main": "Model", "depth": "Model for depth"}
+_ROLE_NAMES: dict[Role, str] = {"main": "Model", "depth": "Model for long conversations"}
 _WHAT_TO_DO = {
     "other programs were busy": "Close them",
     "the machine was swapping": "Close other programs or pick a smaller model",
@@ -88,13 +88,19 @@ def model_notices(manifest: Manifest) -> list[str]:
     notices = []
     ollama = manifest.server.kind.startswith("ollama")
     if builtin := [role for role, model in models.items() if model.builtin]:
-        part = "This run" if len(builtin) == len(models) else "Depth" if "depth" in builtin else "All but depth"
+        part = (
+            "This run"
+            if len(builtin) == len(models)
+            else "The part on long conversations"
+            if "depth" in builtin
+            else "The part on short prompts"
+        )
         missing = [model.instead_of for model in models.values() if model.instead_of]
         because = f", because {' and '.join(missing)} {'are' if missing[1:] else 'is'} not installed" * bool(missing)
         notices.append(
             f"{part} uses the built-in model, a tiny untrained one{because}. Its server, cache and timings are "
             "real, but their sizes are not a real model's."
-            + " For real models: make study DOWNLOAD=1, or labutils study --download."
+            + " For real models: make study DOWNLOAD=1, or labutils study --download (4.4 GB with the traces)."
             * ollama
         )
     for name in sorted({model.name for model in models.values() if model.stepped}):

@@ -6,11 +6,18 @@ import subprocess
 import sys
 import time
 
+import psutil
 from pypdf import PdfReader
 
 from support.servers import TOOLS
 
 SMALL = ["--model", "builtin", "--tokens", "3000", "--depth", "9000", "--repeats", "2"]
+# As if nothing ran on Ollama's usual port, and the user had no Ollama: neither is touched.
+PRIVATE = (
+    "-c",
+    "import sys; from labutils import cli, server, session; server.users_ollama = lambda: None; "
+    "session.DEFAULT_HOST = f'127.0.0.1:{server.free_port()}'; sys.exit(cli.main())",
+)
 
 
 def start(*arguments, cwd, env=None, python=("-m", "labutils"), **more):
@@ -37,6 +44,10 @@ def claims_of(folder):
 
 def pages_of(pdf):
     return [" ".join(page.extract_text().split()) for page in PdfReader(pdf).pages]
+
+
+def all_gone(processes):
+    return not any(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in processes)
 
 
 def wait_for(condition, seconds=120):

@@ -12,7 +12,7 @@ import requests
 import urllib3
 
 from labutils.clients.endpoint import Endpoint
-from labutils.clients.usage import Fields, Reply, numeric_fields, read_reply
+from labutils.clients.usage import Fields, Reply, has_output, numeric_fields, read_reply, record_texts
 from labutils.errors import Busy, LabError, Overflow, ServerGone, Spoiled
 
 Json = dict[str, Any]
@@ -110,15 +110,15 @@ class Http:
         """The JSON lines or server-sent events of a streamed reply, each as soon as it arrives."""
         with self.open("POST", url, body) as response:
             self.check(response)
-            for line in _lines(response):
-                if line.startswith((b"{", b"data:")) and not line.endswith(b"[DONE]"):
-                    try:
-                        record = msgspec.json.decode(line.removeprefix(b"data:"), type=Json)
-                    except msgspec.DecodeError:
-                        raise Spoiled("The server's reply was cut off or is not JSON. See its log.") from None
-                    if record.get("error"):
-                        raise self._failure(str(record["error"]), "The server failed part-way")
-                    yield record
+            # Not iter_lines: on a reply that is not chunked it waits for a full buffer, hiding the first token.
+            for text in record_texts(iter(lambda: response.raw.read1(65536, decode_content=True), b"")):
+                try:
+                    record = msgspec.json.decode(text, type=Json)
+                except msgspec.DecodeError:
+                    raise Spoiled("The server's reply was cut off or is not JSON. See its log.") from None
+                if record.get("error"):
+                    raise self._failure(str(record["error"]), "The server failed part-way")
+                yield record
 
     def check(self, response: requests.Response) -> None:
         status = response.status_code
@@ -146,15 +146,6 @@ class Http:
         return LabError(f"{what}: {said}. See its log, then run the command again.")
 
 
-def _lines(response: requests.Response) -> Iterator[bytes]:
-    # Not iter_lines: on a reply that is not chunked it waits for a full buffer, hiding the first token.
-    pending = b""
-    while chunk := response.raw.read1(65536, decode_content=True):
-        *lines, pending = (pending + chunk).split(b"\n")
-        yield from map(bytes.strip, lines)
-    yield pending.strip()
-
-
 def timed_chat(http: Http, url: str, body: Json, on_token: OnToken) -> Reply:
     """Stream one chat reply, in Ollama's or OpenAI's shape, timing its first token."""
     fields: Fields = {}
@@ -163,8 +154,7 @@ def timed_chat(http: Http, url: str, body: Json, on_token: OnToken) -> Reply:
     started = time.perf_counter()
     for record in http.records(url, body):
         choice = (record.get("choices") or [{}])[0]
-        message = record.get("message") or choice.get("delta") or {}
-        said = any(value for name, value in message.items() if name != "role")
+        said = has_output(record)
         finished = finished or bool(record.get("done") or choice.get("finish_reason"))
         # A single output token can be one that the server's parser swallows, such as <think>.
         if wait_s is None and (said or finished):

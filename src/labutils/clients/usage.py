@@ -1,5 +1,7 @@
 """What a reply says about its own cost, in any server's spelling."""
 
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -37,6 +39,25 @@ class Reply(msgspec.Struct, kw_only=True, omit_defaults=True):
     def seconds(self) -> float:
         """The prefill time or, with no timer, the wait."""
         return self.prefill_s or self.wait_s
+
+
+def record_texts(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """The JSON lines or server-sent events in a stream, each as soon as it is whole."""
+    pending = b""
+    for chunk in chain(chunks, [b"\n"]):
+        *lines, pending = (pending + chunk).split(b"\n")
+        for line in map(bytes.strip, lines):
+            if line.startswith((b"{", b"data:")) and not line.endswith(b"[DONE]"):
+                yield line.removeprefix(b"data:")
+
+
+def has_output(record: dict[str, Any]) -> bool:
+    """Openings, role chunks and keep-alives come before the prompt has been read."""
+    if kind := record.get("type"):
+        return kind.endswith("delta")
+    choice = (record.get("choices") or [{}])[0]
+    said = record.get("message") or choice.get("delta") or {"text": record.get("response") or choice.get("text")}
+    return any(value for name, value in said.items() if name != "role")
 
 
 def numeric_fields(record: dict[str, Any], prefix: str = "") -> Fields:

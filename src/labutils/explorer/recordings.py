@@ -22,7 +22,7 @@ def _audited(path: Path, version: int) -> Audit:
 
 class Recordings(Panel):
     def __init__(self, named: Sequence[Path] = ()) -> None:
-        self._named, self._drawn = named, None
+        self._named = named
         self.recording = widgets.Dropdown(description="Recording", layout={"width": "420px"}, **LABELLED)
         self.which = widgets.Dropdown(description="Break", **LABELLED)
         self.show_text = widgets.Checkbox(description="Show prompt text", indent=False)

@@ -1,4 +1,4 @@
-"""What `labutils audit` shows of traces and usage logs."""
+"""Traces and usage logs as tables of text, for notebook 09 and `labutils audit`."""
 
 import pandas as pd
 
@@ -7,16 +7,24 @@ from labutils.traffic import production, turns
 from labutils.traffic.findings import Rows
 
 
-def of(table: pd.DataFrame) -> dict[str, Rows]:
-    depths = [["depth", "follow-ups", "big breaks", "their share of re-read", "mean big re-read", "median new tokens"]]
-    for row in turns.by_depth(table).itertuples():
-        sizes = (written(row.big_break_share, "%"), written(row.mean_big_reread), written(row.median_new_tokens))
-        depths.append([row.depth, f"{row.follow_ups:,}", f"{row.big_breaks:,}", *sizes])
-    measures = production.printed(production.summary(table))
-    return {
-        "By depth (a big break re-reads over half of its prompt)": depths,
-        "Overall (cached tokens: reported in a usage log, expected from hashes in traces)": [
-            list(measures.columns),
-            *measures.to_numpy().tolist(),
-        ],
+def depths(by_depth: pd.DataFrame) -> pd.DataFrame:
+    columns = {
+        "Follow-ups": (by_depth.follow_ups, ""),
+        "Pure appends": (by_depth.pure_appends / by_depth.follow_ups, "%"),
+        "Big breaks": (by_depth.big_breaks, ""),
+        "Their share of re-read": (by_depth.big_break_share, "%"),
+        "Mean big re-read": (by_depth.mean_big_reread, ""),
+        "Median new tokens": (by_depth.median_new_tokens, ""),
     }
+    cells = {name: [written(value, unit) for value in values] for name, (values, unit) in columns.items()}
+    return pd.DataFrame({"Prompt": by_depth.depth} | cells)
+
+
+def of(table: pd.DataFrame) -> dict[str, Rows]:
+    parts = {
+        "By depth (a big break re-reads over half of its prompt)": depths(turns.by_depth(table)),
+        "Overall (cached tokens: reported in a log, expected from hashes in traces)": production.printed(
+            production.summary(table)
+        ),
+    }
+    return {title: [list(part.columns), *part.to_numpy().tolist()] for title, part in parts.items()}

@@ -14,6 +14,7 @@ import msgspec
 
 from labutils.clients import Reply
 from labutils.errors import LabError
+from labutils.store import Versioned
 from labutils.traffic.formats import TOO_DEEP, Body, Prompt, PromptReader
 
 FORMAT = 1
@@ -24,7 +25,7 @@ CHAT_ROUTE = re.compile(r"(/api/(chat|generate)|(/v1)?/(chat/completions|complet
 T = TypeVar("T")
 
 
-class Exchange(msgspec.Struct, kw_only=True):
+class Exchange(Versioned, kw_only=True):
     """One line. Only `request` is needed; docs/formats.md explains the rest."""
 
     format: int = FORMAT
@@ -43,10 +44,6 @@ class Exchange(msgspec.Struct, kw_only=True):
                 return datetime.fromisoformat(self.ts).timestamp()
             return None
         return self.ts
-
-
-class _Versioned(msgspec.Struct):
-    format: int = FORMAT
 
 
 def decode(text: bytes, shape: type[T]) -> T:
@@ -96,12 +93,11 @@ class Recording:
 
     def _exchange(self, text: bytes) -> Exchange:
         try:
-            found = (exchange := decode(text, Exchange)).format
+            exchange = decode(text, Exchange)
         except msgspec.ValidationError:
-            if (found := decode(text, _Versioned).format) <= FORMAT:
-                raise
-        if found > FORMAT:
-            raise LabError(f"{self.path} is a recording of format {found}; this labutils reads {FORMAT}. Upgrade it.")
+            decode(text, Versioned).check(self.path, FORMAT)
+            raise
+        exchange.check(self.path, FORMAT)
         return exchange
 
     def _lines(self) -> Iterator[tuple[int, bytes, None]]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 import msgspec
 
 from labutils.clients import Json, Reply
-from labutils.clients.usage import Fields, numeric_fields, read_reply
+from labutils.clients.usage import Fields, has_output, numeric_fields, read_reply, record_texts
 
 Chunks = list[tuple[float, bytes]]  # seconds since the request, and what arrived then
 
@@ -18,35 +18,26 @@ _COUNTS = re.compile(rb'"usage": ?\{|eval_count"|"timings"')
 _KEPT = re.compile(r"(usage|timings)\.|\w+_(count|duration)$")
 
 
-def _lines(chunks: Chunks) -> Iterator[tuple[float, bytes]]:
-    pending = b""
-    for arrived_s, chunk in [*chunks, (chunks[-1][0], b"\n")]:
-        *lines, pending = (pending + chunk).split(b"\n")
-        yield from ((arrived_s, line.removeprefix(b"data:").strip()) for line in lines)
-
-
 def _record(text: bytes) -> Json:
     with suppress(ValueError):
         return msgspec.json.decode(text, type=Json)
     return {}
 
 
-def _has_output(record: Json) -> bool:
-    """Openings, role chunks and keep-alives come before the prompt has been read."""
-    if kind := record.get("type"):
-        return kind.endswith("delta")
-    choice = (record.get("choices") or [{}])[0]
-    said = record.get("message") or choice.get("delta") or {"text": record.get("response") or choice.get("text")}
-    return any(value for name, value in said.items() if name != "role")
-
-
 def read_chunks(chunks: Chunks) -> Reply:
     """`wait_s` equals `total_s` where the first token came with the end, as it does when nothing is streamed."""
     total_s, wait_s = chunks[-1][0], None
     records = [whole] if (whole := _record(b"".join(chunk for _, chunk in chunks))) else []
-    for arrived_s, line in () if whole else _lines(chunks):
-        if wait_s is None and _has_output(_record(line)):
-            wait_s = arrived_s
+    arrivals: list[float] = []  # of the chunks taken so far
+
+    def taken() -> Iterator[bytes]:
+        for arrived_s, chunk in chunks:
+            arrivals.append(arrived_s)
+            yield chunk
+
+    for line in () if whole else record_texts(taken()):
+        if wait_s is None and has_output(_record(line)):
+            wait_s = arrivals[-1]
         if _COUNTS.search(line):
             records.append(_record(line))
     fields: Fields = {}
