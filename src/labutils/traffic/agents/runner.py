@@ -47,7 +47,7 @@ def _run_and_file(name: str, agent: Agent, out: Path, scenarios: Sequence[str] |
     )
     folder, partial = out / name, out / f".{name}.partial"
     if folder.exists() and not (folder / AGENT_FILE).exists():
-        raise LabError(f"{folder} holds something other than an agent's results. Move it, or give another --out.")
+        raise LabError(f"{folder} holds something other than an agent's results. Move it away.")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
     print(f"{agent.title} {agent.version}", flush=True)
