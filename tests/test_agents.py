@@ -10,7 +10,8 @@ import pytest
 
 from labutils import server
 from labutils.errors import LabError
-from labutils.traffic.agents import description, run_agents, sandbox
+from labutils.traffic.agents import description, sandbox
+from labutils.traffic.agents.runner import run_agents
 from labutils.traffic.agents.description import Call
 from labutils.traffic.agents.model import Script, user_message
 from labutils.traffic.agents.schema import read_agents
@@ -121,8 +122,8 @@ def test_no_agent_starts_without_isolation(tmp_path, describe, monkeypatch, wrap
 def test_ctrl_c_leaves_no_process_and_no_half_result(tmp_path, describe):
     folder = describe("hanging", **shell("trap '' TERM; sleep 86398"))
     code = (
-        "import sys; from pathlib import Path; from labutils.traffic.agents import description, run_agents;"
-        "description.DESCRIPTIONS = Path(sys.argv[1]); run_agents([], Path('out'), True)"
+        "import sys; from pathlib import Path; from labutils.traffic.agents import description, runner;"
+        "description.DESCRIPTIONS = Path(sys.argv[1]); runner.run_agents([], Path('out'), True)"
     )
     with start(folder, cwd=tmp_path, python=("-c", code)) as process:
         wait_for(lambda: running("86398"))

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from labutils.errors import LabError
 from labutils.traffic import findings, recordings
 from labutils.traffic.audit import audit
+from labutils.traffic.inputs import read_turns
 from labutils.traffic.shapes import shared_length
 from support import talks
 from support.commands import labutils, pages_of
@@ -132,6 +133,16 @@ def test_a_reminder_that_moves_to_the_newest_message_breaks_every_turn(shape, tm
             request["messages"].append({"role": "user" if shape == "apart" else "system", "content": reminder})
     found = verdicts(talks.write(tmp_path / "r.jsonl", requests))
     assert found[1:] == [(index, "break", "reminder_removed") for index in range(3)]
+
+
+def test_a_compaction_that_first_differs_in_a_timestamp_is_still_one(tmp_path):
+    def after(clock, *rest):
+        opening = [user(f"What was done? Time: {clock}"), assistant("Files were read.")]
+        return last | {"messages": [last["messages"][0], *opening, *rest]}
+
+    *_, last = conversation(3)
+    requests = [after("09:00:01", *last["messages"][1:]), after("09:30:00", user("Go on."))]
+    assert verdicts(talks.write(tmp_path / "r.jsonl", requests))[1] == (0, "break", "compaction")
 
 
 def test_markers_parts_and_key_order_outside_a_schema_break_nothing(tmp_path):
@@ -288,3 +299,12 @@ def test_a_long_window_that_slides_every_turn_is_one_conversation(tmp_path):
     slid = [request | {"messages": [request["messages"][0], *request["messages"][1:][-19:]]} for request in requests]
     found = verdicts(talks.write(tmp_path / "r.jsonl", slid))
     assert found[5:] == [(index, "break", "compaction") for index in range(4, 39)]
+
+
+def test_recordings_join_the_table_of_turns_unless_they_are_scripted(tmp_path):
+    files = [talks.write(tmp_path / f"{seed}.jsonl", conversation(2, seed)) for seed in range(2)]
+    table = read_turns(files)
+    assert table.conversation.tolist() == [0] * 4 + [4] * 4 and (table.outcome == "append").sum() == 6
+    (tmp_path / "agent.json").touch()
+    with pytest.raises(LabError, match="make agents"):
+        read_turns([tmp_path])

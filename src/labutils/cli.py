@@ -121,7 +121,7 @@ def _audit(options: argparse.Namespace) -> int:
 
 
 def _agents(options: argparse.Namespace) -> int:
-    from labutils.traffic.agents import run_agents
+    from labutils.traffic.agents.runner import run_agents
 
     return 0 if run_agents(options.names, paths.recordings(), options.download) else 1
 

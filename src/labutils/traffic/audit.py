@@ -98,7 +98,7 @@ class Auditor:
             turn.predecessor, turn.outcome = request.predecessor.index, "break" if found.where else "append"
             turn.tools_changed, turn.effort_changed = old.tools != prompt.tools, old.effort != prompt.effort
             if found.where:
-                turn.cause, turn.where = causes.cause(old, prompt), found.where
+                turn.cause, turn.where = causes.cause(old, prompt, request.after_summary), found.where
                 turn.before, turn.after = found.before, found.after
         else:
             related = filter(None, [request.branched_from, self._with_system.get(prompt.system), *self.requests[-1:]])

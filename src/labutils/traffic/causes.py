@@ -50,7 +50,7 @@ _HEADINGS = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _TAG = re.compile(r"^\s*<(/?)([\w-]+)[^<>\n]*>\s*$", re.MULTILINE)
-_REMINDER = re.compile(r"\s*(<[\w-]+[ >]|\[[^\]\n]+\])|.{0,200}\b(remind|mode\b)", re.IGNORECASE | re.DOTALL)
+_REMINDER = re.compile(r"\s*(<[\w-]+ |<?[\w-]+>|\[[^\]\n]+\])|.{0,200}\b(remind|mode\b)", re.IGNORECASE | re.DOTALL)
 _STUB = re.compile(r"\[[^\]]{0,80}(prun|truncat|omit|clear|supersed|remov|elid|outdated)", re.IGNORECASE)
 
 
@@ -90,7 +90,7 @@ def difference(old: Prompt, new: Prompt) -> Difference:
     return Difference(kept, where, *excerpts(before, after))
 
 
-def cause(old: Prompt, new: Prompt) -> str:
+def cause(old: Prompt, new: Prompt, after_summary: bool) -> str:
     """Of a break. Where several things changed, it is the one that brought the others about."""
     if old.model != new.model:
         return "model"
@@ -98,7 +98,7 @@ def cause(old: Prompt, new: Prompt) -> str:
         return "effort"
     at = shared_length(old.history, new.history)
     history_changed = not extends(old.history, new.history)
-    if history_changed and _compacted(old.history, new.history, at):
+    if history_changed and _compacted(old.history, new.history, at, after_summary):
         return "compaction"
     if old.system == new.system and old.tools == new.tools:
         return _history_cause(old.history[at:], new.history[at:], old.history[at - 1] if at else None)
@@ -173,8 +173,11 @@ def _section(text: str) -> str | None:
     return None if ended else kind
 
 
-def _compacted(old: Sequence[Block], new: Sequence[Block], at: int) -> bool:
+def _compacted(old: Sequence[Block], new: Sequence[Block], at: int, after_summary: bool) -> bool:
     """Replies have gone from the history: for a summary, or from its front."""
+    were, are = (sum(block.role == "assistant" for block in history) for history in (old, new))
+    if are < were and (after_summary or (at == 0 and are < were / 2)):
+        return True  # whatever differs first, which may be a mere timestamp
     kept = set(new)
     resumes = next((old.index(block, at + 1) for block in new[at : at + 3] if block in old[at + 1 :]), len(old))
     inserted = [block for block in new[at : at + 3] if block not in old]

@@ -7,6 +7,7 @@ import pandas as pd
 
 from labutils.errors import LabError
 from labutils.traffic import recordings, traces, turns, usage_log
+from labutils.traffic.agents.schema import AGENT_FILE
 from labutils.traffic.audit import Turn, audit
 
 
@@ -38,7 +39,12 @@ def table_of(audited: Sequence[Turn]) -> pd.DataFrame:
 
 
 def read_turns(paths: Iterable[str | Path]) -> pd.DataFrame:
+    """As evidence of real use."""
     recorded, tables = sort_out(paths)
+    if scripted := [file for file in recorded if any((up / AGENT_FILE).exists() for up in file.parents[:2])]:
+        raise LabError(
+            f"{scripted[0].name} is from `make agents`. A script's breaks say nothing of real use: leave it out."
+        )
     if recorded:
         found = audit(recorded)
         if found.damaged:

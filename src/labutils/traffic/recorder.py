@@ -63,7 +63,12 @@ class _Proxy:
         app = web.Application()
         app.router.add_route("*", "/{path:.*}", self._handle)
         self._runner = web.AppRunner(
-            app, access_log=None, handler_cancellation=True, auto_decompress=False, shutdown_timeout=0.2
+            app,
+            access_log=None,
+            handler_cancellation=True,
+            auto_decompress=False,
+            shutdown_timeout=0.2,
+            read_bufsize=2**22,
         )
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", port).start()
@@ -81,7 +86,7 @@ class _Proxy:
         exchange = Exchange(ts=time.time(), path=route[1] if route else None, complete=False)
         chunks: Chunks = []
         response = web.StreamResponse()
-        started, unrecorded = time.perf_counter(), bool(route)
+        started, unrecorded, line = time.perf_counter(), bool(route), b""
         prefix, path = self._upstream.raw_path.rstrip("/"), request.rel_url.raw_path_qs
         try:
             async with self._session.request(
@@ -101,9 +106,10 @@ class _Proxy:
                         # On disk before the agent can see the end, so a kill loses no finished exchange.
                         if answer.content.at_eof() or LAST_RECORD.search(chunk):
                             exchange.complete, unrecorded = True, False
-                            self._record(exchange, request, body, response, chunks)
+                            line = self._record(exchange, request, body, response, chunks)
                     await response.write(chunk)
                 exchange.complete = True
+                await response.write_eof()
         except (aiohttp.ClientError, OSError) as error:
             if not response.prepared:
                 exchange.status = None
@@ -113,12 +119,14 @@ class _Proxy:
                 request.transport.close()  # with no last chunk, the agent sees the same cut that we did
         finally:
             if unrecorded:
-                self._record(exchange, request, body, response, chunks)
+                line = self._record(exchange, request, body, response, chunks)
+            if line:  # only now, so that its analysis does not compete with the reply
+                self._on_line(line)
         return response
 
     def _record(
         self, exchange: Exchange, request: web.Request, body: bytes, response: web.StreamResponse, chunks: Chunks
-    ) -> None:
+    ) -> bytes:
         try:
             exchange.headers, body = {}, _decoded(body, request.headers)
             for name, value in [*request.headers.items(), *request.query.items()]:
@@ -131,10 +139,11 @@ class _Proxy:
                 if chunks and "Content-Encoding" in response.headers:
                     chunks = [(chunks[-1][0], _decoded(b"".join(chunk for _, chunk in chunks), response.headers))]
                 exchange.reply = read_chunks(chunks) if chunks and exchange.status == 200 else None
-            self._on_line(self._writer.append(exchange, body))
+            return self._writer.append(exchange, body)
         except Exception as error:
             with suppress(OSError):
                 print(f"A request was passed on but not recorded: {error}", file=sys.stderr, flush=True)
+            return b""
 
 
 def _is_kept(header: str) -> bool:

@@ -24,6 +24,7 @@ class Request:
     branched_from: "Request | None" = None  # for a summary or a fork, which starts with another's history
     compared_with: "Request | None" = None  # its predecessor or, for a start, the closest earlier prompt
     summarises: bool = False
+    after_summary: bool = False  # one was asked for since its predecessor
 
     @property
     def latest(self) -> "Request":
@@ -61,6 +62,7 @@ class Threads:
         elif before:
             request.predecessor = before = self._past_asides(session, before, prompt)
             before.successor = request
+            request.after_summary = session.last_summary > before.index or any(r.summarises for r in self.revised)
             session.tips.pop(before, None)
         if request.predecessor is None:
             asked = marked or any(map(asks_for_summary, [*prompt.system, prompt.history[-1]]))

@@ -25,7 +25,11 @@ from labutils.traffic.agents.worker import Job, Outcome
 JOB_TIMEOUT_S = 1800
 
 
-def run(names: Sequence[str], out: Path, download: bool, scenarios: Sequence[str] | None) -> bool:
+def run_agents(names: Sequence[str], out: Path, download: bool, scenarios: Sequence[str] | None = None) -> bool:
+    """True if every picked agent ran every scenario that applies to it. No names means all agents.
+
+    Naming `scenarios` runs only those, and nothing against real servers.
+    """
     agents, out = pick(names), out.absolute()
     if unknown := [name for name in scenarios or [] if name not in SCENARIOS]:
         raise LabError(f"There is no scenario called {unknown[0]}. Choose from: {', '.join(SCENARIOS)}.")

@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from labutils.errors import LabError
+from labutils import store
 
 FORMAT = 1
 AGENT_FILE = "agent.json"
@@ -45,19 +45,5 @@ class AgentRun(msgspec.Struct, kw_only=True):
     accounting: list[Accounting] = []
 
 
-class _Versioned(msgspec.Struct):
-    format: int
-
-
 def read_agents(out: Path) -> list[AgentRun]:
-    return [_read(file) for file in sorted(out.glob(f"[!.]*/{AGENT_FILE}"))]
-
-
-def _read(file: Path) -> AgentRun:
-    content = file.read_bytes()
-    try:
-        if (found := msgspec.json.decode(content, type=_Versioned).format) > FORMAT:
-            raise LabError(f"{file} has format {found}; this labutils reads format {FORMAT}. Upgrade it.")
-        return msgspec.json.decode(content, type=AgentRun)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise LabError(f"{file} is damaged ({error}). Run `make agents AGENTS={file.parent.name}` again.") from None
+    return [store.read_versioned(file, AgentRun, FORMAT) for file in sorted(out.glob(f"[!.]*/{AGENT_FILE}"))]
