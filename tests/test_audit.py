@@ -96,6 +96,8 @@ CHANGES = [
     ("instructions_file", system_with("2 spaces.\n", "2 spaces.\nNever push.\n")),
     ("mode_switch", system_with("Be brief.", "Be brief.\nPlan mode is active: change no file.")),
     ("mode_switch", enter_plan_mode),
+    ("mode_switch", system_with("2 spaces.\n", "2 spaces.\n\nYou are in plan mode. Write only to PLAN.md\n")),
+    ("volatile_value", system_with("id: q7k", "id: z2m")),
     ("system_prompt_edit", system_with("Be brief.", "Explain at length.")),
     ("system_prompt_edit", system_with("You are Quill", "XYou are Quill")),
     ("tool_result_rewritten", message_with(3, lambda text: "[old output cleared]")),
@@ -222,6 +224,10 @@ def test_a_miss_on_an_intact_prompt_is_put_down_to_the_server(tmp_path):
 
     found = with_replies(talks.write(file, conversation(2)), [{"prompt_tokens": 100, **timing}] * 4)
     assert "probably cut" in found.notices[0] and found.turns[0].sized_by == "estimated"
+    only_new = with_replies(
+        talks.write(file, conversation(2)), [{"prompt_tokens": n, **timing} for n in (480, 95, 40, 90)]
+    )
+    assert not only_new.notices  # Ollama 0.30.0 leaves cached tokens out of its count
 
 
 def test_files_as_they_are_really_saved_read_alike(tmp_path):

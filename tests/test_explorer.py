@@ -38,7 +38,10 @@ def test_in_jupyterlab_a_slider_and_a_switch_of_runs_change_the_numbers(workspac
         page.locator("select[multiple]").select_option("mine")
         expect(summary).not_to_have_text(before, use_inner_text=True)
 
-        expect(page.locator(".jp-CodeCell .jp-InputPrompt").last).to_have_text("[2]:")
+        page.get_by_role("tab", name="Recordings").click()
+        expect(page.get_by_text("There is no recording")).to_be_visible()
+
+        expect(page.locator(".jp-CodeCell .jp-InputPrompt").last).to_have_text("[3]:")
         assert page.locator("[data-mime-type='application/vnd.jupyter.stderr']").count() == 0
 
 

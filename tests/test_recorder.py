@@ -20,6 +20,7 @@ from labutils.session import Access, open_session
 from labutils.traffic import recordings
 from labutils.traffic.audit import audit
 from labutils.traffic.recorder import recording
+from labutils.traffic.replies import read_chunks
 from support import talks
 from support.commands import start, wait_for
 
@@ -95,7 +96,31 @@ def test_each_of_ollamas_four_apis_gets_a_live_line_with_its_cached_share(ollama
     assert all(60 < int(re.search(r"cache +(\d+)% expected.*append", line)[1]) < 100 for line in said[1::2]), said
     lines = lines_of(tmp_path / "r.jsonl")
     assert len(lines) == 9 and all(line["reply"]["prompt_tokens"] > 300 and line["complete"] for line in lines)
-    assert all(line["reply"]["wait_s"] < line["reply"]["total_s"] for line in lines[1::2])
+
+
+@pytest.mark.parametrize(
+    ("opening", "token", "end"),
+    [
+        (
+            b'{"message": {"role": "assistant"}}',
+            b'{"message": {"thinking": "a"}}',
+            b'{"prompt_eval_count": 9, "prompt_eval_cached_count": 4}',
+        ),
+        (
+            b": ping",
+            b'data: {"choices": [{"delta": {"content": "a"}}]}',
+            b'data: {"usage": {"prompt_tokens": 9, "prompt_cache_hit_tokens": 4}}',
+        ),
+        (
+            b'data: {"type": "message_start", "message": {"usage": {"input_tokens": 1}}}',
+            b'data: {"type": "content_block_delta"}',
+            b'data: {"type": "message_delta", "usage": {"input_tokens": 5, "cache_read_input_tokens": 4}}',
+        ),
+    ],
+)
+def test_the_wait_ends_at_the_first_token_and_the_last_usage_counts(opening, token, end):
+    reply = read_chunks([(0.1, opening + b"\n" + token[:9]), (2.0, token[9:] + b"\n"), (3.0, end + b"\n")])
+    assert (reply.wait_s, reply.total_s, reply.prompt_tokens, reply.cached_tokens) == (2.0, 3.0, 9, 4)
 
 
 def test_requests_pass_unchanged_and_no_credential_is_written(tmp_path):

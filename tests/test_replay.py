@@ -17,11 +17,14 @@ def audited(file, *options, expect=0):
 
 @pytest.fixture
 def eventful(tmp_path):
-    """Appends, a title between two turns, a new tool, another effort and a late system message."""
-    requests = [copy.deepcopy(request) for request in conversation(5, words=200)]
+    """Appends, a title, a new tool, another effort with a stubbed result, and a late system message."""
+    requests = [copy.deepcopy(request) for request in conversation(5, system=talks.SYSTEM * 15, words=200)]
     for index, request in enumerate(requests):
         request["tools"] += [tool("zip")] * (index >= 4)
         request["reasoning_effort"] = "low" if index >= 6 else "high"
+        request["messages"][11:12] = [
+            message | {"content": "[cleared]"} if index >= 6 else message for message in request["messages"][11:12]
+        ]
         request["messages"][17:17] = [{"role": "system", "content": "Only read from now on."}] * (index >= 8)
     requests.insert(
         3,
@@ -45,7 +48,7 @@ def test_ollamas_template_breaks_what_the_requests_kept(ollama, eventful):
     turns = result["requests"]
     assert "Only read" in turns[9]["after"] and all(turn["sized_by"] == "scaled" for turn in turns)
     assert turns[7]["seconds"] > 2 * turns[8]["seconds"]
-    assert turns[4]["cached_predicted"] < 50 < turns[4]["cached_expected"]  # the title took the only slot
+    assert turns[4]["cached_predicted"] < 200 < turns[4]["cached_expected"]  # the title took the only slot
     assert "built-in model" in result["notices"][0] and servers.model_names(ollama) == before
 
 
@@ -53,7 +56,7 @@ def test_ollamas_template_breaks_what_the_requests_kept(ollama, eventful):
 def test_llama_server_reports_the_counts_that_we_predict(eventful, flags):
     with servers.llama_server(servers.builtin_gguf(), "-c", "16384", "-np", "1", *flags) as url:
         result = audited(eventful, "--host", url, "--replay")
-    assert causes(result) == {5: "tool_list"}  # this template prints no effort, and leaves a late note in place
+    assert causes(result) == {5: "tool_list", 7: "tool_result_rewritten"}  # it prints no effort, and moves no note
     for turn in result["requests"]:
         assert abs(turn["cached_predicted"] - turn["cached_reported"]) <= 0.02 * turn["prompt_tokens"] + 1
     assert [turn["index"] for turn in result["requests"] if turn["server_lost"]] == [4] * bool(flags)

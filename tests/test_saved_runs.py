@@ -11,6 +11,7 @@ from matplotlib import pyplot
 
 from labutils import compare, load_run, plots, tidy
 from labutils.errors import LabError
+from labutils.traffic.audit import audit
 from support.commands import claims_of, labutils, pages_of
 from support.servers import ROOT
 
@@ -97,13 +98,24 @@ def test_a_run_of_format_1_opens_whole():
     archive = ROOT / "tests/data/format-1.zip"
     run = load_run(archive)
     stored = json.loads((run.folder / "claims.json").read_text())
-    assert not run.missing and len(run.findings) == 7
+    assert not run.missing and len(run.findings) == 10
     assert len(run.requests) == len((run.folder / "tables/samples.csv").read_text().splitlines()) - 1
     for claim in stored:
         assert (run.outcomes[claim["id"]].verdict, run.outcomes[claim["id"]].measured) == (
             claim["verdict"],
             claim["measured"],
         )
+
+
+def test_a_recording_of_format_1_opens_whole():
+    """This file is frozen too."""
+    found = audit([ROOT / "tests/data/recording-1.jsonl"])
+    assert [(turn.outcome, turn.cause) for turn in found.turns] == [
+        ("start", None),
+        ("append", None),
+        ("break", "effort"),
+    ]
+    assert not found.notices and all(turn.sized_by == "scaled" and turn.seconds for turn in found.turns)
 
 
 def test_with_no_run_of_ones_own_the_report_is_the_references(tmp_path):

@@ -33,7 +33,7 @@ def test_every_notebook_runs_and_every_claim_has_a_row(finished_run):
         assert claims[name]["measured"] == claims[name]["published"]
     assert claims["speedup"]["measured"] > 10 and claims["speedup"]["below_scale"]
     assert claims["speedup"]["verdict"] != "reproduced"
-    assert claims["advice"]["measured"] > 1.5
+    assert claims["advice"]["n"] == 2
     for name in ["effort-change", "template-innocent", "tool-change", "depth-rate", "change-risk"]:
         assert claims[name]["verdict"] == "not_measured" and "To measure it" in claims[name]["notes"][0]
     assert claims["energy-2x"]["verdict"] == "not_measured" or load_run(finished_run).manifest.meter

@@ -96,10 +96,10 @@ count falls short of what was sent stops the study.
 
 Ratios are taken within a trial, and a value is their median. From six trials up it has a distribution-free interval
 of at least 95%; below that, the range. Traces and logs are resampled by conversation instead. A verdict needs the whole interval or range inside one rule, and the rules
-were written before any measurement. A cached-token figure is _reported_ by the server, _expected_ from the prompts
+are fixed before a run. A cached-token figure is _reported_ by the server, _expected_ from the prompts
 that were built, or _inferred_ from time, and says which.
 
-*A trap in article 1's script.* It sets no context size, and its prompt is 8,800 characters, not the 21,600 that the
+*A trap in the script of article 1.* It sets no context size, and its prompt is 8,800 characters, not the 21,600 that the
 text states. At Ollama's default context the prompt can be cut without an error, which hides most of the speedup.
 This study repeats the article's sentence until the server's own count is reached, and on Ollama sets the context.
 

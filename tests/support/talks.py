@@ -45,6 +45,8 @@ Turns used: 4
 Contents of /work/CLAUDE.md (project instructions):
 # Rules
 Indent with 2 spaces.
+
+Request id: q7k
 """
 
 

@@ -32,7 +32,9 @@ class Recordings(Panel):
     def draw(self) -> None:
         folder = paths.recordings()
         own = sorted(recordings.find(folder) if folder.is_dir() else [], key=lambda file: -file.stat().st_mtime)
-        files = {str(file): file for file in self._named} | {str(file.relative_to(folder)): file for file in own}
+        files = {str(file): file for file in self._named} | {
+            str(file.relative_to(folder)): file for file in own if file.stat().st_size
+        }
         if not files:
             raise LabError("There is no recording under data/recordings. Make one with `make record` or `make agents`.")
         offer(self.recording, files)

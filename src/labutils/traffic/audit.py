@@ -1,5 +1,6 @@
 """Recordings as turns: what each request continues, what it could reuse, and why not more."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -59,6 +60,14 @@ class Turn(msgspec.Struct, kw_only=True):
         """What was read before and is read again; growth does not count."""
         return min(self.lost_tokens, self.uncached_tokens)
 
+    def explain(self, old: Prompt, new: Prompt, after_summary: bool = False) -> int:
+        """Set what the step from one to the other is. Returns the bytes that it keeps."""
+        found = causes.difference(old, new)
+        self.outcome = "break" if found.where else "append"
+        self.cause = causes.cause(old, new, after_summary) if found.where else None
+        self.where, self.before, self.after = (found.where, found.before, found.after) if found.where else [None] * 3
+        return found.kept_bytes
+
     def size(self, tokens: int, previous: float, kept: float) -> None:
         """From this prompt's tokens, those of the one that it is compared with, and the share of that one it keeps."""
         self.prompt_tokens, self.cached_expected = tokens, min(tokens, round(previous * kept))
@@ -73,63 +82,67 @@ class Turn(msgspec.Struct, kw_only=True):
 class Auditor:
     """Takes the exchanges of one recording in order. A later one can revise an earlier turn."""
 
-    def __init__(self, first_index: int = 0) -> None:
-        self.turns: list[Turn] = []
-        self.requests: list[Request] = []
-        self._first, self._threads, self._misses = first_index, Threads(), MissSpotter()
+    def __init__(self) -> None:
+        self.turns: dict[Request, Turn] = {}
+        self._threads, self._misses = Threads(), MissSpotter()
         self._with_system: dict[tuple[Block, ...], Request] = {}
         self._busy_until, self._has_counted = 0.0, False
 
-    def add(self, exchange: Exchange, prompt: Prompt) -> Turn:
-        headers = {name.lower(): value for name, value in (exchange.headers or {}).items()}
-        request = self._threads.add(self._first + len(self.turns), prompt, headers)
+    def add(self, index: int, exchange: Exchange, prompt: Prompt) -> Turn:
+        headers = {name.lower(): str(value) for name, value in (exchange.headers or {}).items()}
+        request = self._threads.add(index, prompt, headers)
         for branch in self._threads.revised:
-            revised = self.turns[branch.index - self._first]
+            revised = self.turns[branch]
+            revised.explain(prompt, prompt)
             revised.outcome, revised.summary, revised.lost_tokens = "start", branch.summarises, 0
-            revised.predecessor = revised.cause = revised.where = revised.before = revised.after = None
-            revised.tools_changed = revised.effort_changed = None
-        turn = Turn(index=request.index, time_s=exchange.time_s, model=prompt.model, summary=request.summarises)
-        turn.client = next(iter(str(headers.get("user-agent", "")).split()), "").partition("/")[0] or None
+            revised.predecessor = revised.tools_changed = revised.effort_changed = revised.server_lost = None
+        turn = Turn(index=index, time_s=exchange.time_s, model=prompt.model, summary=request.summarises)
+        turn.client = re.split(r"[ /]", headers.get("user-agent", ""))[0] or None
         turn.failed = not exchange.complete or (exchange.status or 200) >= 400
-        if request.predecessor:
-            old = request.predecessor.prompt
-            found = causes.difference(old, prompt)
-            kept, basis = found.kept_bytes, request.predecessor
-            turn.predecessor, turn.outcome = request.predecessor.index, "break" if found.where else "append"
-            turn.tools_changed, turn.effort_changed = old.tools != prompt.tools, old.effort != prompt.effort
-            if found.where:
-                turn.cause, turn.where = causes.cause(old, prompt, request.after_summary), found.where
-                turn.before, turn.after = found.before, found.after
+        kept = self._compare(request, turn)
+        tokens = self._count(turn, exchange.reply, prompt.size, kept)
+        basis, previous = request.compared_with or request, self.turns.get(request.compared_with or request)
+        if previous and previous.sized_by == turn.sized_by:
+            turn.size(tokens, previous.prompt_tokens, kept / basis.prompt.size)
         else:
-            related = filter(None, [request.branched_from, self._with_system.get(prompt.system), *self.requests[-1:]])
-            shared = {other: causes.difference(other.prompt, prompt).kept_bytes for other in related} or {request: 0}
-            kept = shared[basis := max(shared, key=shared.__getitem__)]
-
-        tokens = round(prompt.size / BYTES_PER_TOKEN)
+            turn.size(tokens, tokens * basis.prompt.size / prompt.size, kept / basis.prompt.size)
         if reply := exchange.reply:
-            turn.take(reply, streamed=reply.wait_s < reply.total_s)
-            if "usage.input_tokens_details.cached_tokens" in reply.fields:
-                # Through Responses, Ollama 0.24 says 0 whatever happened. A 0 counts once the server has said more.
-                self._has_counted |= bool(reply.cached_tokens)
-                turn.cached_reported = reply.cached_tokens if self._has_counted else None
-            turn.truncated = 0 < (reply.prompt_tokens or 0) < tokens / 2 - 64
-            if reply.prompt_tokens and not turn.truncated:
-                tokens, turn.sized_by = reply.prompt_tokens, "scaled"
-        previous = tokens * basis.prompt.size / prompt.size
-        if basis is not request and (earlier := self.turns[basis.index - self._first]).sized_by == turn.sized_by:
-            previous = earlier.prompt_tokens
-        turn.size(tokens, previous, kept / basis.prompt.size)
-        if reply and not turn.truncated:
             queued = not reply.prefill_s and (turn.time_s or 0) < self._busy_until
-            never_read = request.predecessor and self.turns[request.predecessor.index - self._first].failed
-            turn.server_lost = None if never_read else self._misses.spot(turn, use_time=not queued)
-        if reply and turn.time_s:
-            self._busy_until = max(self._busy_until, turn.time_s + reply.total_s)
-        request.compared_with = None if basis is request else basis
-        self._with_system[prompt.system] = request
-        self.requests.append(request)
-        self.turns.append(turn)
+            self._busy_until = max(self._busy_until, (turn.time_s or 0) + reply.total_s)
+            if not (turn.truncated or (previous and previous.failed)):
+                turn.server_lost = self._misses.spot(turn, use_time=not queued)
+        self._with_system[prompt.system], self.turns[request] = request, turn
         return turn
+
+    def _compare(self, request: Request, turn: Turn) -> int:
+        """The bytes that it shares with its predecessor or, for a start, with the closest of a few earlier prompts."""
+        new = request.prompt
+        if before := request.predecessor:
+            request.compared_with, turn.predecessor, old = before, before.index, before.prompt
+            turn.tools_changed, turn.effort_changed = old.tools != new.tools, old.effort != new.effort
+            return turn.explain(old, new, request.after_summary)
+        related = [request.branched_from, self._with_system.get(new.system), next(reversed(self.turns), None)]
+        shared = {other: causes.difference(other.prompt, new).kept_bytes for other in related if other}
+        request.compared_with = max(shared, key=shared.__getitem__, default=None)
+        return max(shared.values(), default=0)
+
+    def _count(self, turn: Turn, reply: Reply | None, size: int, kept: int) -> int:
+        """The prompt's tokens: the server's count where that can be believed."""
+        estimate, new = round(size / BYTES_PER_TOKEN), (size - kept) / BYTES_PER_TOKEN
+        if not reply:
+            return estimate
+        turn.take(reply, streamed=reply.wait_s < reply.total_s)
+        if "usage.input_tokens_details.cached_tokens" in reply.fields:
+            # Through Responses, Ollama 0.24 says 0 whatever happened. A 0 counts once the server has said more.
+            self._has_counted |= bool(reply.cached_tokens)
+            turn.cached_reported = reply.cached_tokens if self._has_counted else None
+        counted = reply.prompt_tokens or 0
+        if counted and counted >= estimate / 2 - 64:
+            turn.sized_by = "scaled"
+            return counted
+        only_the_new = reply.cached_tokens is None and abs(counted - new) < max(48, new / 2)  # as Ollama 0.30.0 counts
+        turn.truncated = bool(counted) and not only_the_new
+        return estimate
 
 
 @dataclass
@@ -156,12 +169,11 @@ def audit(recordings: Iterable[Path]) -> Audit:
     """Conversations do not run on from one recording into the next."""
     result = Audit()
     for path in recordings:
-        recording, auditor = Recording(path), Auditor(len(result.turns))
+        recording, auditor = Recording(path), Auditor()
         for line, exchange, prompt in recording:
-            turn = auditor.add(exchange, prompt)
+            result.turns.append(turn := auditor.add(len(result.turns), exchange, prompt))
             turn.file, turn.line = path.name, line
-        result.turns += auditor.turns
-        result.recordings.append(auditor.requests)
+        result.recordings.append(list(auditor.turns))
         result.notices += recording.notices
         result.damaged |= recording.damaged
     if not result.turns:

@@ -35,21 +35,25 @@ _DATE = re.compile(
 )
 _TIME_OR_ID = re.compile(r"\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?|[\w-]{0,40}[\da-f]{8,}[\w-]*", re.IGNORECASE)
 _NUMBERED = re.compile(r"(?<![\w-])(?=[\w-]*\d)[\w-]+(?:[.,]\d+)*|(?<=id[:=] )\w+|(?<=id=)\w+", re.IGNORECASE)
+_LABEL = re.compile(
+    r"(\b|_)(id|time|turn|step|count|counter|request|session|seq|nonce|tokens)\W{1,4}\S*\d", re.IGNORECASE
+)
 _MODE = re.compile(
     r"\b(plan|planning|build|act|ask|code|architect|debug|edit|read-only)[ _-]mode\b"
     r"|\bmode\b[^.\n]{0,20}(:|changed|switched|active)|<(current_)?mode>",
     re.IGNORECASE,
 )
 # A line that heads an embedded file or a list, as against a sentence that mentions one.
+_MARKS = r"[^\w\n]{0,12}"
 _HEADINGS = re.compile(
-    r"^(?P<instructions_file>(.{0,200}(?<!SKILL)(?<!README)\.md(?<=(?-i:[A-Z])\.md)|.{0,200}?(?:\.\w+rules|instructions\.md))"
-    r"([\"'`*\])>: -]*| \(.{0,120}\):?| instructions for .*)"
-    r"|\W*(project|custom|user|repository)[ _-](instructions|rules|context)\W*)$"
-    r"|^(?P<skill_list>\W*(available[ _-])?skills\b.{0,60}|.{0,120}\bskills\b.{0,80}:\W*)$"
-    r"|^(?P<tool_list>\W*(available[ _-])?(tools|mcp[ _-]servers)\W*)$",
+    r"^(?P<instructions_file>.{0,200}((?-i:[A-Z]{4})(?<!SKILL|EADME)(?<!PLAN|TODO)(\.local)?\.md|\.\w{1,12}rules|instructions\.md)"
+    r"([\"'`*\])>: -]{0,12}| \(.{0,120}\):?| instructions for .*)"
+    rf"|{_MARKS}(project|custom|user|repository)[ _-](instructions|rules|context){_MARKS})$"
+    rf"|^(?P<skill_list>{_MARKS}(available[ _-])?skills\b.{{0,60}}|.{{0,120}}\bskills\b.{{0,80}}:{_MARKS})$"
+    rf"|^(?P<tool_list>{_MARKS}(available[ _-])?(tools|mcp[ _-]servers){_MARKS})$",
     re.IGNORECASE | re.MULTILINE,
 )
-_TAG = re.compile(r"^\s*<(/?)([\w-]+)[^<>\n]*>\s*$", re.MULTILINE)
+_TAG = re.compile(r"^[ \t]*<(/?)([\w-]+)[^<>\n]*>[ \t]*$", re.MULTILINE)
 _REMINDER = re.compile(r"\s*(<[\w-]+ |<?[\w-]+>|\[[^\]\n]+\])|.{0,200}\b(remind|mode\b)", re.IGNORECASE | re.DOTALL)
 _STUB = re.compile(r"\[[^\]]{0,80}(prun|truncat|omit|clear|supersed|remov|elid|outdated)", re.IGNORECASE)
 
@@ -109,12 +113,14 @@ def cause(old: Prompt, new: Prompt, after_summary: bool) -> str:
     else:
         described = (_joined(prompt.tools).replace("\\n", "\n") for prompt in (old, new))
         found = None if other_tools else _text_cause(*described)
-    if found and not (other_tools and found == "volatile_value") and found != "tool_list":
+    if found in ("date", "skill_list") or (found == "volatile_value" and not other_tools):
         return found
     notes = ([block for block in prompt.history[at:] if block.role in ("user", "system")] for prompt in (old, new))
     spoken = [_joined([*prompt.system, *said]) for prompt, said in zip((old, new), notes, strict=True)]
     if any(_MODE.search(line) for lines in _changed_lines(*spoken) for line in lines):
         return "mode_switch"
+    if found == "instructions_file":
+        return found
     return "tool_list" if found or old.tools != new.tools else "system_prompt_edit"
 
 
@@ -139,7 +145,7 @@ def _text_cause(old: str, new: str) -> str | None:
 
     if only(_DATE):
         return "date"
-    if only(_DATE, _TIME_OR_ID):
+    if only(_DATE, _TIME_OR_ID) or (_LABEL.search(added) and only(_DATE, _TIME_OR_ID, _NUMBERED)):
         return "volatile_value"
     changed = f"{removed}\n{added}"
     if heading := _HEADINGS.search(changed):
@@ -167,7 +173,7 @@ def _section(text: str) -> str | None:
             None if opened and not headings[-1][0].lstrip().startswith("<") and "INSTRUCTIONS" not in opened else kind
         )
     # A list ends at the next heading or paragraph.
-    ended = re.search(r"^#|^\s*[-*] .*\n\n+[^-*\s]", since, re.MULTILINE) or any(
+    ended = re.search(r"^#|^[ \t]*[-*] .*\n\n+[^-*\s]", since, re.MULTILINE) or any(
         kind[:4] not in name for name in opened
     )
     return None if ended else kind

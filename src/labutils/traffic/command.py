@@ -55,7 +55,7 @@ def run_audit(options: argparse.Namespace, access: "Access | None") -> int:
 
 
 def _newest() -> Path:
-    if not (recorded := list(paths.recordings().glob("*.jsonl"))):
+    if not (recorded := [file for file in paths.recordings().glob("*.jsonl") if file.stat().st_size]):
         raise LabError("Name a recording, trace or usage log. To make a recording: labutils record.")
     newest = max(recorded, key=lambda file: file.stat().st_mtime)
     print(f"Auditing {newest}", file=sys.stderr)

@@ -20,7 +20,7 @@ def sort_out(paths: Iterable[str | Path]) -> tuple[list[Path], list[pd.DataFrame
         for file in recordings.find(path) or [path]:
             if usage_log.is_usage_log(file):
                 tables.append(usage_log.read_usage_log(file))
-            elif traces.is_traces(file):
+            elif not file.is_fifo() and traces.is_traces(file):  # a pipe can be read only once
                 tables.append(traces.read_traces(file))
             else:
                 recorded.append(file)

@@ -1,6 +1,7 @@
 """`labutils record`: the proxy, and a line for each turn as it ends."""
 
 import queue
+import shlex
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,9 +24,9 @@ def record(upstream: str, port: int, out: Path) -> None:
                 exchange = recordings.decode(line, recordings.Exchange)
                 if not (exchange.request and (prompt := reader.read(exchange.request))):
                     continue
-                said = findings.live_line(auditor.add(exchange, prompt))
+                said = findings.live_line(auditor.add(len(auditor.turns), exchange, prompt))
             except Exception as error:
                 said = f"A request was recorded, but could not be analysed: {findings.quoted(str(error))}"
             with suppress(OSError):  # whoever read our output has gone; the agent has not
                 print(said, flush=True)
-    print(f"\nTo explain the breaks: labutils audit {out}")
+    print(f"\nTo explain the breaks: labutils audit {shlex.quote(str(out))}")

@@ -85,6 +85,7 @@ class _Proxy:
         body = await request.content.read() if route else b""
         exchange = Exchange(ts=time.time(), path=route[1] if route else None, complete=False)
         chunks: Chunks = []
+        ending = False  # the stream's last record has begun
         response = web.StreamResponse()
         started, unrecorded, line = time.perf_counter(), bool(route), b""
         prefix, path = self._upstream.raw_path.rstrip("/"), request.rel_url.raw_path_qs
@@ -103,8 +104,9 @@ class _Proxy:
                 async for chunk in answer.content.iter_any():
                     if unrecorded:
                         chunks.append((time.perf_counter() - started, chunk))
+                        ending = ending or bool(LAST_RECORD.search(chunk))
                         # On disk before the agent can see the end, so a kill loses no finished exchange.
-                        if answer.content.at_eof() or LAST_RECORD.search(chunk):
+                        if answer.content.at_eof() or (ending and chunk.endswith(b"\n")):
                             exchange.complete, unrecorded = True, False
                             line = self._record(exchange, request, body, response, chunks)
                     await response.write(chunk)

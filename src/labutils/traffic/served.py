@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 
 from tqdm import tqdm
 
@@ -15,7 +16,6 @@ from labutils.session import Access, Session, agreed, open_session
 from labutils.traffic import causes, sender
 from labutils.traffic.audit import Audit, Turn
 from labutils.traffic.caches import RecentPrompts, SlotAndShelf
-from labutils.traffic.formats import Prompt
 from labutils.traffic.misses import MissSpotter
 from labutils.traffic.threads import Request
 from labutils.trial import MIN_CONTEXT, Rig, Trial, context_for, with_retries
@@ -133,7 +133,7 @@ def _go_through(
         if basis and rendered and (old := held[basis.index]):
             kept = sender.kept_share(old, rendered)
             if request.predecessor:
-                _judge(turn, basis.prompt, request.prompt, old, rendered)
+                _judge(turn, request, template, old, rendered)
         elif basis:
             kept = causes.difference(basis.prompt, request.prompt).kept_bytes / basis.prompt.size
         turn.size(tokens, audit.turns[basis.index].prompt_tokens if basis else 0, kept)
@@ -145,12 +145,18 @@ def _go_through(
         done()
 
 
-def _judge(turn: Turn, old: Prompt, new: Prompt, old_rendered: Rendered, rendered: Rendered) -> None:
+def _judge(turn: Turn, request: Request, template: sender.Template, old_rendered: Rendered, rendered: Rendered) -> None:
     """A template can break what the requests kept, and leave out what they changed."""
+    assert request.predecessor is not None
+    old, new = request.predecessor.prompt, request.prompt
+    if turn.cause == "effort":
+        switched = replace(old, effort=new.effort, level=new.level, template_settings=new.template_settings)
+        if template.render(switched) == old_rendered:  # so any break has another cause
+            turn.explain(old := switched, new, request.after_summary)
     at_the_very_end = old.blocks[:-1] == new.blocks[: len(old.blocks) - 1] and old.effort == new.effort
     if not sender.breaks(old_rendered, rendered):
         if rendered.text.startswith(old_rendered.text) or not at_the_very_end:
-            turn.outcome, turn.cause, turn.where, turn.before, turn.after = "append", None, None, None, None
+            turn.explain(new, new)
     elif turn.cause is None:
         turn.outcome, turn.cause, turn.where = "break", "template", "rendered prompt"
         turn.before, turn.after = causes.excerpts(old_rendered.text, rendered.text)

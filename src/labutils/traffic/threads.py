@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
 
 from labutils.traffic.formats import Block, Prompt
 from labutils.traffic.shapes import asks_for_summary, edited, extends, has_reply, is_summary, same_agent
@@ -49,14 +48,13 @@ class Threads:
         self._sessions: dict[tuple[tuple[str, str], ...], _Session] = defaultdict(_Session)
         self.revised: list[Request] = []  # by the last `add`: they looked like follow-ups, and proved to be branches
 
-    def add(self, index: int, prompt: Prompt, headers: Mapping[str, Any]) -> Request:
-        names = {name.lower(): str(value) for name, value in headers.items()}
-        ids = tuple(sorted(pair for pair in names.items() if CONVERSATION_HEADER.search(pair[0])))
+    def add(self, index: int, prompt: Prompt, headers: Mapping[str, str]) -> Request:
+        ids = tuple(sorted(pair for pair in headers.items() if CONVERSATION_HEADER.search(pair[0])))
         session, request = self._sessions[ids], Request(index, prompt)
         self.revised = []
         before = _continued(session, prompt, named=bool(ids))
         is_retry = before is not None and before.prompt.history == prompt.history
-        marked = any(map(SUMMARY_HEADER.search, names))
+        marked = any(map(SUMMARY_HEADER.search, headers))
         if before and not is_retry and (marked or _is_aside(before.prompt, prompt)):
             request.branched_from = before
         elif before:
