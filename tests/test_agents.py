@@ -11,9 +11,9 @@ import pytest
 from labutils import server
 from labutils.errors import LabError
 from labutils.traffic.agents import description, sandbox
-from labutils.traffic.agents.runner import run_agents
 from labutils.traffic.agents.description import Call
 from labutils.traffic.agents.model import Script, user_message
+from labutils.traffic.agents.runner import run_agents
 from labutils.traffic.agents.schema import read_agents
 from support.commands import labutils, start, wait_for
 from support.servers import TOOLS
