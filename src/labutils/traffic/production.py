@@ -96,7 +96,7 @@ def _terms(turns: pd.DataFrame, conversation: np.ndarray) -> Iterator[dict[str, 
     for name, pattern in _AGENTS.items():
         rows = np.isin(client, np.flatnonzero(names.astype(str).str.match(pattern, case=False)))
         yield {name: rows & judged, f"{name} broke": rows & broke}
-    for index in np.argsort(-np.bincount(client[client >= 0]), kind="stable")[:MAX_CLIENTS]:
+    for index in np.argsort(-np.bincount(client[client >= 0]), kind="stable")[:MAX_CLIENTS].tolist():
         parts = {"input": counted, "uncached": uncached, "judged": judged, "breaks": broke}
         yield {f"{name} of {names[index]}": values * (client == index) for name, values in parts.items()}
 

@@ -30,7 +30,8 @@ def add_up(conversation: np.ndarray, terms: Iterable[dict[str, Any]]) -> pd.Data
     """One row for each conversation, numbered from 0, and a column for each term that is not 0 throughout."""
     pool = np.arange(conversation.max(initial=-1) + 1)
     pool = pool if len(pool) <= MAX_ROWS else np.random.default_rng(0).permutation(pool) % MAX_ROWS
-    row, columns = pool[conversation], {"conversations": np.bincount(pool)}
+    row = pool[conversation]
+    columns: dict[str, Any] = {"conversations": np.bincount(pool)}
     for name, values in ((name, np.asarray(values)) for group in terms for name, values in group.items()):
         if len(adding := np.flatnonzero((values > 0) | (values < 0))):  # NaN adds nothing
             total = np.bincount(row[adding], values[adding], min(len(pool), MAX_ROWS))

@@ -146,7 +146,9 @@ def _block(cached: np.ndarray, prompt: np.ndarray) -> int:
 def _predecessors(thread: np.ndarray, time_s: np.ndarray, prompt: np.ndarray, cached: np.ndarray) -> np.ndarray:
     """-1 for a start. Within one tick of the log's clock, the shorter prompt came first."""
     order, before = np.lexsort((cached, prompt, time_s, thread)), np.full(len(thread), -1)
-    before[order[1:]] = np.where(thread[order[1:]] == thread[order[:-1]], order[:-1], -1)
+    earlier, later = order[:-1], order[1:]
+    same_thread: np.ndarray = thread[earlier] == thread[later]
+    before[later[same_thread]] = earlier[same_thread]
     return before
 
 
