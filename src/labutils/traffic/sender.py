@@ -45,8 +45,11 @@ class Template:
         tools = [{"type": "function", "function": {"name": "a_probe", "description": "", "parameters": {}}}]
         if not self.accepts(tools=tools):
             return False
-        rendered = self._rig.render({"messages": prompts.messages(["x", prompts.QUESTION]), "tools": tools})
-        return rendered is None or "a_probe" in rendered.text
+        plain = {"messages": prompts.messages([prompts.nonce(), prompts.QUESTION])}
+        if rendered := self._rig.render(plain | {"tools": tools}):
+            return "a_probe" in rendered.text
+        without, with_them = (self._rig.chat(chat).prompt_tokens or 0 for chat in (plain, plain | {"tools": tools}))
+        return with_them > without
 
     def chat(self, prompt: Prompt) -> Json:
         # One nonce for each recorded model, since two models share no cache.
