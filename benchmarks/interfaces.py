@@ -70,7 +70,9 @@ with tempfile.TemporaryDirectory() as scratch:
         page.get_by_text("seconds waited").wait_for()
         handle = page.locator(".widget-slider", has_text="Break position").locator(".noUi-handle")
         watch = """() => { window.answer = new Promise(done => addEventListener("keydown", () => {
-            const started = performance.now(), chart = [...document.querySelectorAll(".widget-image")].pop();
+            const started = performance.now(), images = [...document.querySelectorAll(".widget-image")];
+            const chart = images.find(image => image.offsetParent);
+            setTimeout(() => done(Infinity), 10000);
             chart.addEventListener("load", () => done(performance.now() - started), {once: true});
         }, {once: true, capture: true})) }"""
         seconds = []

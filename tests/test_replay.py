@@ -20,6 +20,7 @@ def eventful(tmp_path):
     """Appends, a title, a new tool, another effort with a stubbed result, and a late system message."""
     requests = [copy.deepcopy(request) for request in conversation(5, system=talks.SYSTEM * 15, words=200)]
     for index, request in enumerate(requests):
+        request["tools"][0]["function"]["parameters"]["properties"]["path"]["pattern"] = "^src"  # as OpenCode 2 has
         request["tools"] += [tool("zip")] * (index >= 4)
         request["reasoning_effort"] = "low" if index >= 6 else "high"
         request["messages"][11:12] = [

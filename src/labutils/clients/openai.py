@@ -54,12 +54,16 @@ class OpenAI(Client):
         return info
 
     def chat(self, model: str, chat: Json, context: int | None, limit: int = 1, on_token: OnToken = None) -> Reply:
-        return openai_chat(self.http, self.url, model, chat, limit, on_token)
+        return openai_chat(self.http, self.url, model, self._without_grammar(chat), limit, on_token)
+
+    def _without_grammar(self, chat: Json) -> Json:
+        """llama-server refuses schemas that it cannot turn into a grammar. This way it prints them all the same."""
+        return chat | {"tool_choice": "none"} if self.server.kind == "llama-server" and "tools" in chat else chat
 
     def render(self, model: str, chat: Json, context: int | None) -> Rendered | None:
         if self.server.kind != "llama-server":
             return None
         root = self.url.removesuffix("/v1")
-        text = self.http.ask(f"{root}/apply-template", {"model": model, **chat})["prompt"]
+        text = self.http.ask(f"{root}/apply-template", {"model": model, **self._without_grammar(chat)})["prompt"]
         counted = self.http.ask(f"{root}/tokenize", {"model": model, "content": text, "add_special": True})
         return Rendered(text, array("I", counted["tokens"]))
