@@ -40,7 +40,7 @@ def bars(audited: Sequence[Turn], ax: Axes) -> None:
     again = sum(turn.reread_tokens for turn in broken)
     title = f"{len(broken)} of {len(total):,} requests broke the cache, so {again:,} tokens were read again"
     ax.set(title=title if broken else f"None of {len(total):,} requests broke the cache", xlabel="request")
-    ax.set(ylabel="prompt (tokens)", ylim=(0, total.max() * (1.8 if marked else 1.1)), xlim=(-1, len(total)))
+    ax.set(ylabel="prompt (tokens)", ylim=(0, total.max() * (1.8 if marked else 1.1)), xlim=(-0.6, len(total) - 0.4))
     ax.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     plain_ticks(ax.yaxis)
 
