@@ -100,7 +100,7 @@ def model_notices(manifest: Manifest) -> list[str]:
         notices.append(
             f"{part} uses the built-in model, a tiny untrained one{because}. Its server, cache and timings are "
             "real, but their sizes are not a real model's."
-            + " For real models: make study DOWNLOAD=1, or labutils study --download (4.4 GB with the traces)."
+            + " For real models: make study DOWNLOAD=1, or labutils study --download (up to 4.4 GB with the traces)."
             * ollama
         )
     for name in sorted({model.name for model in models.values() if model.stepped}):
