@@ -5,7 +5,6 @@ import errno
 import os
 import signal
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -105,7 +104,7 @@ def _explore(options: argparse.Namespace) -> int:
 def _record(options: argparse.Namespace) -> int:
     from labutils.traffic.live import record
 
-    out = options.out or paths.recordings() / f"{time.strftime('%Y-%m-%d_%H%M%S')}.jsonl"
+    out = options.out or paths.recordings() / f"{paths.stamp()}.jsonl"
     record(options.upstream or os.environ.get("OLLAMA_HOST", ""), options.port, out)
     return 0
 
@@ -116,7 +115,7 @@ def _audit(options: argparse.Namespace) -> int:
     if options.report and options.report.suffix.lower() != ".pdf":  # as in `audit --report FILE.jsonl`
         options.paths, options.report = [options.report, *options.paths], _AUDIT_PDF
     if options.report is _AUDIT_PDF:
-        options.report = paths.workspace() / "reports" / f"audit-{time.strftime('%Y-%m-%d_%H%M%S')}.pdf"
+        options.report = paths.workspace() / "reports" / f"audit-{paths.stamp()}.pdf"
     return run_audit(options, _access(options) if options.host or options.replay or options.model else None)
 
 

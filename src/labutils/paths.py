@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent
@@ -25,6 +26,11 @@ def runs() -> Path:
 
 def recordings() -> Path:
     return workspace() / "data" / "recordings"
+
+
+def stamp() -> str:
+    """Now, as part of a file's name."""
+    return time.strftime("%Y-%m-%d_%H%M%S")
 
 
 def tools() -> Path:

@@ -27,6 +27,7 @@ PUBLISHED: dict[str, Any] = {
     "linestyle": "none",
     "markersize": 7,
 }
+PUBLISHED_UNCACHED = (1.6, 11.1)  # per cent, among article 2's popular clients
 STYLE: Any = dict(style.library["seaborn-v0_8-whitegrid"]) | {
     "font.family": "DejaVu Sans",
     "font.size": 9,
@@ -212,7 +213,7 @@ def hit_rate_range(samples: pd.DataFrame, ax: Axes) -> None:
     uncached, cost = 100 * (1 - totals.hit_rate), totals.seconds / best.seconds
     _series(ax, 0, "in seconds, measured", uncached, cost, totals.case)
     ax.plot(uncached, totals.read / best.read, ":", color="0.3", label="in tokens, arithmetic")
-    ax.axvspan(1.6, 11.1, color="0.95", zorder=0, label="published range of popular clients")
+    ax.axvspan(*PUBLISHED_UNCACHED, color="0.95", zorder=0, label="published range of popular clients")
     ax.set(xlim=(0, None), ylim=(0, None))
     worst = cost.groupby(totals.case, sort=False).median().iloc[-1]
     title = f"{uncached.max():.1f}% uncached takes {written(worst, '×')} as long as {uncached.min():.1f}%"

@@ -32,7 +32,7 @@ def run_study(folder: Path | None, settings: Settings, access: Access, only: Seq
     available = notebooks.discover()
     picked = notebooks.pick(only, available)
     copy_to_reports = folder is None
-    folder = folder or paths.runs() / time.strftime("%Y-%m-%d_%H%M%S")
+    folder = folder or paths.runs() / paths.stamp()
     is_new = not (folder / store.MANIFEST).exists()
     if is_new and folder.exists() and not all(file.name.startswith(".") for file in folder.iterdir()):
         raise LabError(f"{folder} holds other files and is not a run. Give --run a new or empty folder.")

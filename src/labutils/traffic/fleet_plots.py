@@ -5,12 +5,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from labutils.claims import published
-from labutils.plots import BLUE, PUBLISHED, plain_ticks, styled
+from labutils.plots import BLUE, PUBLISHED, PUBLISHED_UNCACHED, plain_ticks, styled
 from labutils.stats import written
 from labutils.traffic.resampling import Resampled
 from labutils.traffic.turns import DEPTHS
-
-PUBLISHED_UNCACHED = (1.6, 11.1)  # per cent, among article 2's popular clients
 
 
 @styled

@@ -18,6 +18,10 @@ from labutils.trial import Rig, Trial
 REPLY_OPENING = 48  # characters; a template may open a reply in a way that the history does not repeat
 
 
+def tiny_chat() -> Json:
+    return {"messages": prompts.messages([prompts.nonce(), prompts.QUESTION])}
+
+
 class Template:
     """One model's view of recorded prompts. Each instance has nonces of its own, so it starts cold."""
 
@@ -27,7 +31,7 @@ class Template:
 
     def accepts(self, **fields: object) -> bool:
         """A model with no tools or no thinking refuses a request that mentions them."""
-        chat = {"messages": prompts.messages([prompts.nonce(), prompts.QUESTION]), **fields}
+        chat = tiny_chat() | fields
         try:
             return bool(self._rig.render(chat) or self._rig.chat(chat))
         except (ServerGone, Spoiled):
@@ -45,7 +49,7 @@ class Template:
         tools = [{"type": "function", "function": {"name": "a_probe", "description": "", "parameters": {}}}]
         if not self.accepts(tools=tools):
             return False
-        plain = {"messages": prompts.messages([prompts.nonce(), prompts.QUESTION])}
+        plain = tiny_chat()
         if rendered := self._rig.render(plain | {"tools": tools}):
             return "a_probe" in rendered.text
         without, with_them = (self._rig.chat(chat).prompt_tokens or 0 for chat in (plain, plain | {"tools": tools}))

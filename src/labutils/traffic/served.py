@@ -30,7 +30,7 @@ def on_server(audit: Audit, access: Access, named: str | None, replay: bool) -> 
         server = wording.endpoint_name(session.client.server, model)
         _ask_first(audit, session, model, access, replay)
         rig = Rig(session.client, session.names["main"], model, MIN_CONTEXT, pinned=replay)
-        renders = rig.render({"messages": prompts.messages([prompts.nonce(), prompts.QUESTION])}) is not None
+        renders = rig.render(sender.tiny_chat()) is not None
         if not (renders or replay):
             raise LabError(f"{server} does not show its rendered prompts. Add --replay, or leave --host out.")
         trial, new_cache = _prepare(audit, session, rig) if replay else (None, lambda: RecentPrompts(1))

@@ -9,11 +9,9 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler
 from itertools import count
 from socketserver import ThreadingTCPServer
-from typing import Any
 
+from labutils.clients import Json
 from labutils.traffic.agents.description import Call
-
-Json = dict[str, Any]
 
 CHILD_TASK = "[lab child] Read one file and report on it."
 # OpenCode 2 rejects a summary without its headings.

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, timezone
 from itertools import pairwise
 
+from labutils.clients import Json
 from labutils.traffic.agents.description import Agent
-from labutils.traffic.agents.model import Json, is_child, is_side_request, turn_of, user_message
+from labutils.traffic.agents.model import is_child, is_side_request, turn_of, user_message
 from labutils.traffic.agents.schema import ScenarioRun
 
 MCP_SERVER, NEW_SKILL, NEW_INSTRUCTION = "labmcp", "count-shelves", "Give every count in dozens."
