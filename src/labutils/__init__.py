@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from labutils.results import load_run
     from labutils.run import open_run
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["load_run", "open_run"]
 
 _HOMES = {"load_run": "results", "open_run": "run"}

@@ -9,14 +9,18 @@ from labutils import prompts
 from labutils.clients import Reply
 from labutils.cost import CostModel
 from labutils.errors import LabError
+from labutils.memory import largest_prompt
 from labutils.prompts import ANSWER, ARTICLE_SENTENCE, QUESTION
-from labutils.schema import Calibration
-from labutils.trial import Rig, Trial, largest_prompt, truncated
+from labutils.rig import Rig
+from labutils.schema import Calibration, Sample
+from labutils.stats import CLEAR_HIT
+from labutils.trial import Trial, truncated
 from labutils.words import WORDS
 
 LONGEST_READ = 32_768
 ENOUGH_S = 2.0  # no longer read follows one that took this long
 PROBE_S = 0.2
+CURVE_SHOWS_S = 0.3
 
 
 def count_tokens(rig: Rig, article: bool = True) -> Calibration:
@@ -55,27 +59,32 @@ def count_tokens(rig: Rig, article: bool = True) -> Calibration:
         counts_new_only=repeated < cold / 2,
         # Hosted APIs cache nothing this short, but they do say 0.
         reports_cached=replies[-1].cached_tokens is not None,
-        has_timer=replies[-2].prefill_s is not None,
+        # The timer of Ollama's MLX runner leaves out restoring the cache and the last token: all of a hit.
+        has_timer=replies[-2].prefill_s is not None and rig.model.engine != "mlx",
         load_s=replies[0].load_s or 0.0,
         replies=replies,
     )
 
 
 def calibrate(rig: Rig, enough_s: float = ENOUGH_S) -> Calibration:
-    """Adds the speed: cold reads that double in size until one takes `enough_s`, then one hit."""
+    """Adds the speed, from cold reads that double in size and one hit. Marks the model if it resumes in steps."""
     calibration = count_tokens(rig)
     trial = Trial(rig, calibration)
     limit = min(LONGEST_READ, largest_prompt(rig.context))
-    tokens = 512
+    tokens, previous_s = 512, float("inf")
     while True:
         system = trial.fresh_prompt(tokens)
         cold = trial.ask("calibration", system, QUESTION)
-        if tokens == limit or cold.reply.total_s > enough_s:
+        if trial.leave_out_if_disturbed(cold):
+            continue
+        taken_s = cold.reply.total_s
+        curve_shows = taken_s > max(CURVE_SHOWS_S, 3 * previous_s)  # the quadratic term already outweighs the rest
+        if tokens == limit or taken_s > enough_s or curve_shows:
             break
-        tokens = min(limit, 2 * tokens)
+        tokens, previous_s = min(limit, 2 * tokens), taken_s
     hit = trial.ask("calibration", system, QUESTION).reply
 
-    ladder = [sample.reply for sample in trial.samples[:-1] if not sample.warmup]
+    ladder = [sample.reply for sample in trial.samples[:-1] if not (sample.warmup or sample.left_out)]
     reads = [(0, read.prompt_tokens or 0, read.total_s) for read in [*calibration.replies[1:-1], *ladder]]
     # The longest read and its hit count most: the plan extrapolates from them.
     reads += [reads[-1], (cold.prompt_tokens, cold.prompt_tokens, hit.total_s)] * len(reads)
@@ -84,8 +93,30 @@ def calibrate(rig: Rig, enough_s: float = ENOUGH_S) -> Calibration:
     calibration.cost = cost
     calibration.probe_tokens = int(sizes[np.abs(cost.seconds(0, sizes) - cost.a - PROBE_S).argmin()])
     calibration.reports_cached |= hit.cached_tokens is not None
+    calibration.output_s = min(hit.prefill_s if calibration.has_timer and hit.prefill_s else hit.total_s, cost.a)
     calibration.replies += [sample.reply for sample in trial.samples]
+    if not (rig.model.stepped or rig.allowance):
+        rig.model.stepped = _resumes_in_steps(trial, calibration, [system, QUESTION], cold, hit)
+    trial.finish()
     return calibration
+
+
+def _resumes_in_steps(trial: Trial, calibration: Calibration, texts: list[str], cold: Sample, hit: Reply) -> bool:
+    """Return whether a late edit loses far more than what follows it. Not every server describes a model's layers."""
+    cold_s = calibration.seconds(cold.reply)
+    if CLEAR_HIT * calibration.seconds(hit) > cold_s:  # nothing is reused, or time cannot show it
+        return False
+    for position in (0.8, 0.75, 0.7):  # all three must lose it, so that one slow read decides nothing
+        texts = trial.edit(texts, round(position * cold.prompt_tokens))
+        edited = trial.ask("calibration", *texts)
+        trial.leave_out_if_disturbed(edited)
+        if edited.cached_reported is not None:
+            lost = edited.cached_reported < edited.cached_expected - 0.15 * edited.prompt_tokens
+        else:
+            lost = calibration.seconds(edited.reply) > 0.8 * cold_s
+        if not lost:
+            return False
+    return True
 
 
 def expected_seconds(calibration: Calibration, cached: ArrayLike, total: ArrayLike) -> float:

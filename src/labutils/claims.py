@@ -19,8 +19,14 @@ class Band(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
     under: float = math.inf
 
     def holds(self, measured: Estimate) -> bool:
-        low, high = measured.low, measured.high
-        return low >= self.at_least and low > self.over and high <= self.at_most and high < self.under
+        return self._spans(measured.low, measured.high)
+
+    def touches(self, measured: Estimate) -> bool:
+        return self._spans(measured.high, measured.low)
+
+    def _spans(self, above_floor: float, below_ceiling: float) -> bool:
+        floor_holds = above_floor >= self.at_least and above_floor > self.over
+        return floor_holds and below_ceiling <= self.at_most and below_ceiling < self.under
 
 
 class Claim(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, frozen=True):
@@ -33,6 +39,7 @@ class Claim(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, frozen=Tru
     headline: bool = False
     notebook: str
     measure: str
+    counted_by: str = "repeats"
     unit: str = ""
     reproduced: Band | None = None
     same_effect: Band | None = None
@@ -81,6 +88,7 @@ class Outcome(msgspec.Struct, kw_only=True):
     spread: str = ""
     tokens: int | None = None
     below_scale: bool = False
+    undecided: bool = False  # its interval crosses a threshold, so more trials may settle it
     notes: list[str] = []
     values: list[float] = []
 
@@ -104,11 +112,13 @@ def judge(
     builtin: bool = False,
     superseded: bool = False,
     void: str | None = None,
+    doubt: str | None = None,
     evidence: str = "live",
 ) -> Outcome:
     """Apply the claim's rule. `void` says why the measurement shows nothing, if its control failed.
 
-    `superseded` says that the server showed the newer behaviour that outdates the claim.
+    `doubt` says why it may confirm the claim but not refute it. `superseded` says that the server showed the
+    newer behaviour that outdates the claim.
     """
     claim = published().claims[claim_id]
     bands: list[tuple[Verdict, Band | None]] = [
@@ -119,11 +129,12 @@ def judge(
     verdict: Verdict = next((name for name, band in bands if band and band.holds(measured)), "inconclusive")
     below_scale = bool(claim.scale and tokens and tokens < 0.99 * claim.scale)
     notes = [f"Ran at {tokens:,} tokens, below the article's {claim.scale:,}."] if below_scale else []
+    undecided = not void and verdict == "inconclusive" and any(band and band.touches(measured) for _, band in bands)
     if void:
         verdict = "inconclusive"
         notes.append(void)
     elif verdict == "inconclusive":
-        notes.append("The result lies between two rules, or its spread crosses one.")
+        notes.append("Its spread crosses a rule's threshold." if undecided else "The result lies between two rules.")
     elif verdict == "reproduced" and claim.about_size and (builtin or below_scale):
         verdict = "same_effect"
         notes.append(f"A size cannot be reproduced {'on the built-in model' if builtin else 'at this scale'}.")
@@ -133,6 +144,9 @@ def judge(
     elif verdict == "not_reproduced" and superseded and claim.outdated_since:
         verdict = "outdated"
         notes.append(f"True when published; not since {claim.outdated_since}.")
+    elif verdict == "not_reproduced" and doubt:
+        verdict = "inconclusive"
+        notes.append(doubt)
     return Outcome(
         id=claim_id,
         verdict=verdict,
@@ -146,5 +160,6 @@ def judge(
         spread=measured.spread,
         tokens=tokens,
         below_scale=below_scale,
+        undecided=undecided,
         notes=notes,
     )

@@ -156,10 +156,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--traces", type=_existing, metavar="PATH", help="WEKA's Claude Code traces, as a folder or an archive")
     add("--logs", type=_existing, action="extend", nargs="+", default=[], metavar="FILE", help="usage logs, recordings")
-    add("--minutes", type=_between(0.1, 10_000, float), help="time to fit the study into (default: 45)")
+    add("--minutes", type=_between(0.1, 10_000, float), help="time allowed, or time to add to --run (default: 45)")
     add("--tokens", type=_between(256, 1_000_000, int), help="length of the repeated prompt (default: 13220)")
     add("--depth", type=_between(1900, 1_000_000, int), help="length of the deep conversation (default: 130000)")
-    add("--repeats", type=_between(1, 100, int), help="trials of each headline but depth (default: 6)")
+    add(
+        "--repeats",
+        type=_between(1, 100, int),
+        help="trials of each headline but depth; can be raised for --run (default: 6)",
+    )
 
     check = command(_check, "is the prompt cache working on this server and model? Exits with 0 only if so")
     _add_server_options(check)

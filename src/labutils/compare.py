@@ -29,22 +29,24 @@ class Measured:
 
 def quantities(run: SavedRun) -> dict[str, Measured]:
     """The times behind the headlines, then every measured claim."""
-    samples = run.samples[run.samples.notebook.isin(list(run.findings))]
+    keys = [key for findings in run.findings.values() for group in findings.groups.values() for key in group.keys]
+    samples = run.samples[run.samples.trial.isin(keys)]
+    cases = samples[samples.experiment != "lengths_swept"]
     parts = {
-        "Cold read": samples[(samples.experiment == "cold_then_warm") & (samples.case == "A: cold")],
-        "Repeated prompt": samples[(samples.experiment == "cold_then_warm") & (samples.case == "B: repeated")],
-        "New question": samples[samples.case == "C: new question"],
-        "X at the head": samples[samples.case == "D: X at the head"],
-        "Deepest head break": samples[samples.case == "head break"].groupby("trial").tail(1),
-        "50 turns, appending": samples[samples.case == "appends only"],
+        "Cold read": cases[cases.case == "A: cold"],
+        "Repeated prompt": cases[cases.case == "B: repeated"],
+        "New question": cases[cases.case == "C: new question"],
+        "X at the head": cases[cases.case == "D: X at the head"],
+        "Deepest head break": cases[cases.case == "head break"].groupby("trial").tail(1),
+        "50 turns, appending": cases[cases.case == "appends only"],
     }
-    found = {
-        name: Measured(
-            list(part.groupby("trial").seconds.sum()), "s", part.prompt_tokens.max(), clock=part.clock.iloc[0]
-        )
-        for name, part in parts.items()
-        if not part.empty
-    }
+    found = {}
+    for name, part in parts.items():
+        if not part.empty:
+            part = part[part.experiment == part.experiment.iloc[0]]
+            by_trial = part.groupby("trial").seconds
+            seconds = by_trial.sum() if name == "50 turns, appending" else by_trial.median()
+            found[name] = Measured(list(seconds), "s", part.prompt_tokens.max(), clock=part.clock.iloc[0])
     for claim_id, outcome in run.outcomes.items():
         if outcome.values:
             found[claim_id] = Measured(outcome.values, outcome.unit, outcome.tokens, outcome.verdict.replace("_", " "))
@@ -142,4 +144,4 @@ def comparison_pdf(runs: Sequence[SavedRun]) -> bytes:
 
 
 def _notices(run: SavedRun) -> list[str]:
-    return wording.model_notices(run.manifest) + run.manifest.cuts
+    return wording.model_notices(run.manifest) + run.manifest.cuts + run.progress_notices

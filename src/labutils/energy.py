@@ -84,13 +84,14 @@ class Windows:
     def repeat(self, request: Callable[[], Sample], cold: bool) -> None:
         read = self._meter.read if self._meter else dict
         joules: Counter[str] = Counter()
-        elapsed, requests, output = 0.0, 0, 0
-        while not requests or elapsed < self._seconds:
+        elapsed, waited, requests, output = 0.0, 0.0, 0, 0
+        while not requests or waited < self._seconds:
             self._trial.get_ready(cold)  # a reload to free memory is no part of a request
             before, started = read(), time.perf_counter()
             sample = request()
             joules.update({part: value - before[part] for part, value in read().items()})
             elapsed += time.perf_counter() - started
+            waited += sample.reply.total_s
             requests, output = requests + 1, output + (sample.reply.output_tokens or 0)
         sample.tags |= {"window_s": elapsed, "window_requests": requests, "window_output": output}
         for part, watts in self._idle_watts.items():

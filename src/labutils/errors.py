@@ -16,7 +16,11 @@ class DiskFull(LabError):
         return "The disk is full. Free some space and run the command again; finished work is kept."
 
 
-class Overflow(LabError):
+class Refused(LabError):
+    """The server answered a request with an error."""
+
+
+class Overflow(Refused):
     """The server refused a prompt as longer than its context."""
 
 
@@ -34,3 +38,22 @@ class Busy(Spoiled):
     def __init__(self, message: str, wait_s: float | None) -> None:
         super().__init__(message)
         self.wait_s = wait_s
+
+
+class OtherClient(LabError):
+    """Another program used the server during this attempt."""
+
+    @classmethod
+    def seen(cls, sign: str) -> "OtherClient":
+        return cls(
+            f"Another program is using the server ({sign}), and its requests take the cache and time from ours. "
+            "Pause your agent or chat program, then run the command again."
+        )
+
+
+class Swapping(LabError):
+    """The machine swapped during a trial whose size we chose."""
+
+
+class AllowanceSpent(LabError):
+    """A request would pass the token limit that the user agreed to."""

@@ -6,11 +6,14 @@ from contextlib import ExitStack
 import msgspec
 
 from labutils import wording
+from labutils.allowance import Allowance
+from labutils.attempts import with_retries
 from labutils.clients import Endpoint, ModelInfo, Ollama, ServerInfo, connect
 from labutils.errors import LabError
+from labutils.memory import Room, context_for
+from labutils.rig import Rig
 from labutils.schema import Role
 from labutils.session import Access, Session, open_session
-from labutils.trial import Rig, context_for, with_retries
 
 HANDOVER = "LABUTILS_SESSION"
 
@@ -24,6 +27,8 @@ class Link(msgspec.Struct, kw_only=True):
     paid: bool
     owner: int  # the process that removes any model created through this link
     flag: bool | None = None
+    room: Room | None = None
+    allowance: Allowance | None = None
 
     @classmethod
     def to(cls, session: Session, role: Role, model: ModelInfo) -> "Link":
@@ -35,6 +40,7 @@ class Link(msgspec.Struct, kw_only=True):
             local=session.is_local(model),
             paid=session.is_paid(model),
             owner=os.getpid(),
+            room=session.room(model),
         )
 
     def rig(self, longest: int) -> Rig:
@@ -44,8 +50,16 @@ class Link(msgspec.Struct, kw_only=True):
         if isinstance(client, Ollama):
             client.owner = self.owner
         context = context_for(longest, self.model)
-        # What the server holds from before is unknown, so it is taken to be much.
-        return Rig(client, self.name, self.model, context, stored_tokens=context)
+        return Rig(
+            client,
+            self.name,
+            self.model,
+            context,
+            stored_tokens=context,  # what the server holds from before is unknown, so it is taken to be much
+            local=self.local,
+            room=self.room,
+            allowance=self.allowance,
+        )
 
 
 class Handover(msgspec.Struct):
@@ -54,6 +68,8 @@ class Handover(msgspec.Struct):
     links: dict[Role, Link]
     notebook: str
     activity_file: str
+    draft: bool  # the notebook has findings, which this pass replaces only once it has finished
+    spare_until: float  # the time, since 1970, until which a disturbed trial may be measured again
 
 
 def handed_over() -> Handover | None:

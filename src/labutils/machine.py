@@ -1,25 +1,24 @@
-"""The machine: what it is, how much memory a model may take, and what else is running on it."""
+"""The machine: what it is, how much memory it has, and keeping it awake and to ourselves while we measure."""
 
 import os
 import platform
 import re
 import subprocess
 import sys
-import time
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 import psutil
+from filelock import FileLock, Timeout
 
-from labutils.clients import ModelInfo
+from labutils.errors import LabError
 
 GIB = 2**30
-STORED_PROMPTS_LIMIT = 8 * GIB  # of llama-server and of Ollama's MLX runner
-STORED_COPIES = 1.35  # the most that a trial displaces between two unloads, in contexts
-WORKING_BYTES = GIB  # compute buffers, the notebook's kernel, and room to spare
-_SERVER = re.compile(r"ollama|llama[-_]server|vllm|sglang|mlx_lm|lm ?studio", re.IGNORECASE)
+# On macOS, psutil also raises the last two: for other users' processes, and for memory on new releases.
+PSUTIL_ERRORS = (psutil.Error, OSError, SystemError, RuntimeError)
 
 
 class Machine(msgspec.Struct, kw_only=True):
@@ -30,17 +29,12 @@ class Machine(msgspec.Struct, kw_only=True):
     power: str
 
 
-class Conditions(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """What else happened on this machine during a trial."""
-
-    other_cores: float = 0.0
-    swap_growth_bytes: int = 0
-    asleep_s: float = 0.0
-    on_battery: bool = False
+def is_mac() -> bool:
+    return sys.platform == "darwin"
 
 
 def describe() -> Machine:
-    if sys.platform == "darwin":
+    if is_mac():
         system = f"macOS {platform.mac_ver()[0]}"
         processor = _output("/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string").strip()
         saving = bool(re.search(r"^\s*(low)?powermode\s+1", _output("/usr/bin/pmset", "-g"), re.MULTILINE))
@@ -51,8 +45,8 @@ def describe() -> Machine:
     return Machine(
         system=f"{system} ({platform.machine()})",
         processor=processor or platform.machine(),
-        cores=psutil.cpu_count() or 1,
-        memory_bytes=psutil.virtual_memory().total,
+        cores=cores(),
+        memory_bytes=physical_memory(),
         power=("battery" if on_battery() else "mains") + (", Low Power Mode" if saving else ""),
     )
 
@@ -61,8 +55,30 @@ def _output(*command: str) -> str:
     return subprocess.run(command, capture_output=True, text=True).stdout
 
 
+def cores() -> int:
+    return os.cpu_count() or 1
+
+
+def physical_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def available_memory() -> int | None:
+    """Return the bytes that are free or can be freed at once, or None if the system does not say."""
+    with suppress(*PSUTIL_ERRORS):
+        return psutil.virtual_memory().available
+    return None
+
+
+def swap_used() -> int | None:
+    """Return the bytes in swap, or None if the system does not say."""
+    with suppress(*PSUTIL_ERRORS):
+        return psutil.swap_memory().used
+    return None
+
+
 def on_battery() -> bool:
-    with suppress(OSError):  # some containers have no power supply folder
+    with suppress(*PSUTIL_ERRORS):  # some containers have no power supply folder
         battery = psutil.sensors_battery()
         return battery is not None and battery.power_plugged is False
     return False
@@ -70,7 +86,7 @@ def on_battery() -> bool:
 
 @contextmanager
 def awake() -> Iterator[None]:
-    if sys.platform != "darwin":
+    if not is_mac():
         yield
         return
     with subprocess.Popen(["/usr/bin/caffeinate", "-i", "-w", str(os.getpid())]) as caffeinate:
@@ -80,62 +96,19 @@ def awake() -> Iterator[None]:
             caffeinate.terminate()
 
 
-def kv_bytes_per_token(model: ModelInfo) -> int:
-    """With no head sizes published, assume qwen3:4b's, which is large for its class."""
-    return model.kv_bytes_per_token or 147_456
-
-
-def memory_needed(model: ModelInfo, context: int) -> int:
-    """Weights, the KV cache of every slot, and the prompts that the engine stores during one trial."""
-    slots = os.environ.get("OLLAMA_NUM_PARALLEL", "")
-    cache = kv_bytes_per_token(model) * context
-    stored = min(STORED_PROMPTS_LIMIT, int(cache * STORED_COPIES)) if model.stores_prompts else 0
-    slot_count = max(1, int(slots)) if slots.isdecimal() else 1
-    return (model.weights_bytes or 0) + cache * slot_count + stored + WORKING_BYTES
-
-
-class Watch:
-    """Measures the load of everything but the server and ourselves, from now until `stop`."""
-
-    def __init__(self) -> None:
-        self._ours = _our_cpu_seconds()
-        self._ours_latest: dict[int, float] = {}
-        self._busy = _busy_seconds()
-        self._swap = psutil.swap_memory().used
-        self._wall, self._awake = time.time(), time.monotonic()  # the second stands still during sleep
-
-    def look(self) -> None:
-        """Call before a server process ends, or its work would pass for someone else's."""
-        self._ours_latest |= _our_cpu_seconds()
-
-    def stop(self) -> Conditions:
-        self.look()
-        elapsed = time.monotonic() - self._awake
-        asleep = time.time() - self._wall - elapsed
-        ours = sum(seconds - self._ours.get(pid, 0.0) for pid, seconds in self._ours_latest.items())
-        others = _busy_seconds() - self._busy - ours
-        return Conditions(
-            # CPU time comes in ticks, so a very short trial is judged over half a second.
-            other_cores=round(max(0.0, others) / max(elapsed, 0.5), 2),
-            swap_growth_bytes=max(0, psutil.swap_memory().used - self._swap),
-            asleep_s=round(asleep) if asleep > 2 else 0.0,
-            on_battery=on_battery(),
-        )
-
-
-def _busy_seconds() -> float:
-    times = psutil.cpu_times()
-    return times.user + times.nice + times.system + getattr(times, "steal", 0.0)
-
-
-def _our_cpu_seconds() -> dict[int, float]:
-    seconds = {}
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            name = process.name()
-            if name.lower().startswith("python"):  # a server written in Python shows in its arguments
-                name = " ".join(Path(part).name for part in process.cmdline()[1:3])
-            if process.pid == os.getpid() or _SERVER.search(name):
-                times = process.cpu_times()
-                seconds[process.pid] = times.user + times.system
-    return seconds
+@contextmanager
+def only_measurement(wait: bool) -> Iterator[None]:
+    """Let one of this user's measurements run at a time. Two would slow each other, even on two servers."""
+    lock = FileLock(Path(tempfile.gettempdir(), f"labutils-{os.getuid()}.lock"))
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        other = "Another labutils study or check is measuring on this machine"
+        if not wait:
+            raise LabError(f"{other}, and the two would disturb each other. Try again when it has finished.") from None
+        print(f"{other}. Waiting for it to finish ...", flush=True)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

@@ -18,7 +18,7 @@ def ask_beside_a_stream(trial: Trial, case: str, *texts: str, stream_tokens: int
         arrivals.append(time.perf_counter())
         begun.set()
 
-    with ThreadPoolExecutor(1) as pool:
+    with trial.rig.unwatched(), ThreadPoolExecutor(1) as pool:
         stream = pool.submit(trial.rig.chat, [prompts.nonce(), prompts.LONG_QUESTION], stream_tokens, arrived)
         stream.add_done_callback(lambda _: begun.set())
         begun.wait()

@@ -113,7 +113,7 @@ def cases(samples: pd.DataFrame, ax: Axes) -> None:
         color=BLUE,
         alpha=0.55,
         markersize=6,
-        label="measured here, one dot a trial",
+        label="measured here, one dot a request",
     )
     theirs = {names.index(name): seconds for name, (_, seconds) in published().cases.items() if name in names}
     if theirs:
@@ -130,8 +130,10 @@ def cases(samples: pd.DataFrame, ax: Axes) -> None:
 
 @styled
 def speedup_by_length(samples: pd.DataFrame, ax: Axes) -> None:
-    samples = tables.only(samples, "lengths_swept")
+    samples = tables.by_length(samples)
     signals = {"server's prefill timer": "prefill_s", "caller's wait": "wait_s"}
+    if (samples.clock == "caller").any():  # there is no timer, or it leaves work out
+        del signals["server's prefill timer"]
     for index, (label, signal) in enumerate(signals.items()):
         if samples[signal].notna().all():
             ratios = tables.ratio(samples, "A: cold", "B: repeated", signal, by="length").reset_index(name="ratio")

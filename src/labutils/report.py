@@ -77,7 +77,7 @@ def study_pdf(run: SavedRun) -> bytes:
     }
     content = {
         "facts": wording.facts(run.manifest),
-        "notices": wording.model_notices(run.manifest) + run.manifest.cuts,
+        "notices": wording.model_notices(run.manifest) + run.manifest.cuts + run.progress_notices,
         "problems": problems,
         "headlines": headlines(run),
         "advice": [claim.advice for name, claim in claims.items() if claim.advice and outcomes[name].verdict in FOUND],

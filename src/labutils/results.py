@@ -8,10 +8,11 @@ from pathlib import Path
 import msgspec
 import pandas as pd
 
-from labutils import paths, store, tidy, wording
+from labutils import disturbance, paths, store, tables, tidy, wording
 from labutils.claims import Outcome, not_measured, published
 from labutils.errors import LabError
 from labutils.schema import Findings, Manifest, TrialRecord
+from labutils.watch import Conditions
 
 
 @dataclass(repr=False)
@@ -23,6 +24,8 @@ class SavedRun:
     missing: dict[str, str]  # the others, and why
     records: list[TrialRecord]  # the trials that the notebooks last used
     warnings: list[str]
+    left_out_records: list[TrialRecord]  # disturbed attempts, which count for nothing
+    pending: list[str]  # notebooks that a provisional run has not come to
 
     def __repr__(self) -> str:
         facts = [f"{name}: {value}" for name, value in wording.facts(self.manifest).items()]
@@ -30,36 +33,59 @@ class SavedRun:
 
     @property
     def problems(self) -> list[str]:
-        return [f"{notebook} is missing. {why}" for notebook, why in self.missing.items()] + self.warnings
+        lines = [f"{name} is missing. {why}" for name, why in self.missing.items() if name not in self.pending]
+        if self.manifest.provisional:
+            to_come = f" Not run yet: {', '.join(self.pending)}." if self.pending else ""
+            lines.insert(0, wording.PROVISIONAL + to_come)
+        return lines + self.warnings
+
+    @property
+    def progress_notices(self) -> list[str]:
+        """What the study left out, for lack of time or because it was disturbed."""
+        manifest = self.manifest
+        shortfall = [manifest.shortfall] if manifest.shortfall and not manifest.provisional else []
+        return shortfall + disturbance.left_out_notice(self.left_out_records, manifest)
 
     @cached_property
     def requests(self) -> pd.DataFrame:
-        """One row for each request, warm-ups included."""
+        """One row for each request, warm-ups and those that were sent again included."""
         return tidy.samples(self.records, self.manifest)
 
     @cached_property
     def samples(self) -> pd.DataFrame:
         """One row for each measured request."""
-        return self.requests[~self.requests.warmup].reset_index(drop=True)
+        return tables.counted(self.requests)
 
     @cached_property
     def trials(self) -> pd.DataFrame:
         """One row for each trial, with the conditions that it ran under."""
+        return self._conditions(self.records)
+
+    @cached_property
+    def left_out(self) -> pd.DataFrame:
+        """The same for the disturbed attempts that no result uses, with the `reason`."""
+        reasons = ["; ".join(disturbance.causes(trial, self.manifest)) for trial in self.left_out_records]
+        return self._conditions(self.left_out_records).assign(reason=reasons)
+
+    def _conditions(self, records: list[TrialRecord]) -> pd.DataFrame:
         names = ["notebook", "experiment", "repeat", "context", "started", "duration_s"]
-        return pd.DataFrame(
+        rows = [
             {"trial": trial.key, **{name: getattr(trial, name) for name in names}}
             | msgspec.structs.asdict(trial.conditions)
-            | {"disturbed": bool(wording.disturbed_by(trial, self.manifest))}
-            for trial in self.records
-        )
+            | {"unwatched": ", ".join(trial.conditions.unwatched)}
+            | {"disturbed": bool(disturbance.causes(trial, self.manifest))}
+            for trial in records
+        ]
+        return pd.DataFrame(rows, columns=["trial", *names, *Conditions.__struct_fields__, "disturbed"])
 
     @cached_property
     def outcomes(self) -> dict[str, Outcome]:
         """Every published claim, with its verdict or the reason why it has none."""
         judged = {}
-        for notebook, findings in self.findings.items():
-            trials = [trial for trial in self.records if trial.notebook == notebook]
-            disturbed = wording.disturbances(trials, self.manifest)
+        for findings in self.findings.values():
+            keys = {key for group in findings.groups.values() for key in group.keys}
+            trials = [trial for trial in self.records if trial.key in keys]
+            disturbed = [line for line in disturbance.warnings(trials, self.manifest) if line.startswith("Disturbed")]
             for claim_id, outcome in findings.claims.items():
                 notes = outcome.notes + (disturbed if outcome.evidence == "live" else [])
                 judged[claim_id] = msgspec.structs.replace(outcome, notes=notes)
@@ -94,9 +120,11 @@ def read_run(path: str | Path) -> SavedRun:
     manifest = store.read_manifest(folder)
     trials, damage = store.read_trials(folder)
     found = store.read_findings(folder)
-    findings, missing, records = {}, {}, []
+    findings, missing = {}, {}
+    records: dict[str, TrialRecord] = {}  # by key, since notebooks can share a trial
+    begun = {trial.notebook for trial in trials.values()}
     go_on = "To measure it, continue the run with labutils study --run."
-    for notebook in sorted({*manifest.plan, *found, *(trial.notebook for trial in trials.values())}):
+    for notebook in sorted({*manifest.plan, *found, *begun}):
         left = found.get(notebook, LabError("It has not run, or its findings file is gone."))
         if isinstance(left, LabError):
             missing[notebook] = f"{left} {go_on}"
@@ -105,17 +133,25 @@ def read_run(path: str | Path) -> SavedRun:
         if lost := sum(key not in trials for key in keys):
             missing[notebook] = f"{lost} of its {len(keys)} trials are gone from {store.TRIALS} or damaged. {go_on}"
             continue  # a median of the rest would be a different number
-        records += [trials[key] for key in keys]
+        records |= {key: trials[key] for key in keys}
         if left.state in ("finished", "by_hand"):
             findings[notebook] = left
         else:
             missing[notebook] = left.error or f"It stopped part-way. {go_on}"
-    if any(trial.role not in manifest.subjects for trial in records):
+    if any(trial.role not in manifest.subjects for trial in records.values()):
         raise LabError(f"{path} has trials of a model that its {store.MANIFEST} does not describe.")
-    probes = [trial for trial in trials.values() if trial.experiment == tidy.PROBE]
-    warnings = damage + wording.disturbances(records, manifest) + wording.drift(probes)
+    best = {trial.key: trial for trial in disturbance.best_attempts(trials, manifest).values()}
+    probes = [trial for trial in best.values() if trial.experiment == tidy.PROBE]
+    left_out = [
+        trial
+        for key, trial in trials.items()
+        if key not in best and key not in records and trial.experiment != tidy.PROBE and trial.role in manifest.subjects
+    ]
+    used = list(records.values())
+    warnings = damage + disturbance.warnings(used, manifest) + disturbance.drift(probes)
+    pending = [name for name in missing if manifest.provisional and name not in found and name not in begun]
     name = path.absolute().name.removesuffix(".zip")
-    return SavedRun(name, folder, manifest, findings, missing, records, warnings)
+    return SavedRun(name, folder, manifest, findings, missing, used, warnings, left_out, pending)
 
 
 def load_run(path: str | Path | None = None) -> SavedRun:

@@ -7,10 +7,11 @@ from msgspec import Struct, field
 from labutils.claims import Outcome
 from labutils.clients import ModelInfo, Reply, ServerInfo
 from labutils.cost import CostModel
-from labutils.machine import Conditions, Machine
+from labutils.machine import Machine
 from labutils.prompts import Sizer
+from labutils.watch import Conditions
 
-FORMAT = 1
+FORMAT = 2
 
 Role = str  # "main", "depth", or the label of an endpoint that 05_cache_visibility looks at
 Location = Literal["private", "local", "remote"]
@@ -32,11 +33,16 @@ class Calibration(Struct, kw_only=True):
     sizer: Sizer
     counts_new_only: bool  # Ollama 0.30.0, and up to 0.1.48: the prompt count leaves out what was cached
     reports_cached: bool
-    has_timer: bool
+    has_timer: bool  # the server times its own prefill, and leaves nothing out
     cost: CostModel | None = None  # of whole requests, on the caller's clock
     load_s: float = 0.0
+    output_s: float = 0.0  # about what one token of output takes
     probe_tokens: int = 0
     replies: list[Reply] = field(default_factory=list)
+
+    def seconds(self, reply: Reply) -> float:
+        """Return the server's prefill time or, with no timer to go by, the caller's wait."""
+        return reply.seconds if self.has_timer else reply.wait_s
 
     def time_speaks(self, cold_s: float) -> bool:
         """Without a timer, time shows a hit only if reading the prompt is most of a cold request's wait."""
@@ -53,11 +59,10 @@ class Subject(Struct, kw_only=True):
 
 
 class Step(Struct, kw_only=True):
-    """One notebook's share of the plan. A user's own notebook has no estimate."""
+    """One notebook's share of the plan."""
 
-    parameters: dict[str, Any] = field(default_factory=dict)
-    seconds: float | None = None
-    tokens: int | None = None
+    parameters: dict[str, Any] = field(default_factory=dict)  # of its first pass, or of the last one that finished
+    seconds: float | None = None  # estimated for all its passes; None if its dry run failed
 
 
 class Manifest(Struct, kw_only=True):
@@ -69,10 +74,14 @@ class Manifest(Struct, kw_only=True):
     server: ServerInfo
     location: Location
     server_tag: str = ""  # tells two remote servers apart without naming either
+    server_settings: dict[str, str] = field(default_factory=dict)  # those that we gave a private server
     meter: str | None = None  # the energy meter that can see the server
     subjects: dict[Role, Subject] = field(default_factory=dict)
     plan: dict[str, Step] = field(default_factory=dict)
-    cuts: list[str] = field(default_factory=list)
+    sizes: dict[Role, int] = field(default_factory=dict)  # the longest prompt for each model, in tokens
+    cuts: list[str] = field(default_factory=list)  # sizes that were lowered, and why
+    shortfall: str = ""  # the repeats that there was no time for
+    provisional: bool = False  # the study is still running, or was stopped
 
     @property
     def models(self) -> dict[Role, ModelInfo]:
@@ -88,10 +97,14 @@ class Sample(Struct, kw_only=True, omit_defaults=True):
     cached_reported: int | None = None
     prompt_source: Literal["reported", "expected"] = "reported"
     warmup: bool = False
+    left_out: bool = False  # other programs disturbed it, and it was sent again
+    other_cpu_s: float = 0.0  # their processor time meanwhile, which can be off by a tick either way
     tags: dict[str, Tag] = field(default_factory=dict)
 
 
 class TrialRecord(Struct, kw_only=True):
+    """One attempt at a trial. A second attempt has the first one's key with `.2` added, and so on."""
+
     key: str
     notebook: str
     experiment: str
@@ -103,6 +116,7 @@ class TrialRecord(Struct, kw_only=True):
     duration_s: float
     conditions: Conditions
     samples: list[Sample]
+    stopped: bool = False  # by swapping or another client; it never counts
 
 
 class Block(Struct, kw_only=True, omit_defaults=True):

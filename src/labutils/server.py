@@ -109,10 +109,10 @@ def users_ollama() -> str | None:
 
 
 @contextmanager
-def private_ollama() -> Iterator[Endpoint]:
+def private_ollama(settings: dict[str, str] | None = None) -> Iterator[Endpoint]:
     """The user's binary with their models, or ours with its own: one version must not rewrite another's store."""
     port = free_port()
-    env = os.environ | {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NOPRUNE": "1"}
+    env = os.environ | (settings or {}) | {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NOPRUNE": "1"}
     home = paths.tools() / "ollama-home"
     home.mkdir(parents=True, exist_ok=True)
     binary = users_ollama()

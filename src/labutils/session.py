@@ -1,30 +1,23 @@
 """The server and models that a measurement runs on, from finding them to cleaning up."""
 
-import hashlib
 import os
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import msgspec
-import psutil
-
-from labutils import machine
+from labutils import machine, memory, models
+from labutils.allowance import Allowance
 from labutils.clients import Client, Endpoint, ModelInfo, Ollama, OpenAI, connect
+from labutils.consent import agreed
 from labutils.errors import LabError, ServerGone
 from labutils.privacy import scrub
 from labutils.schema import Location, Role
 from labutils.server import private_ollama
 
 DEFAULT_HOST = "127.0.0.1:11434"
-BUILTIN = "builtin"
-DEFAULT_MODELS: dict[Role, tuple[str, str]] = {
-    "main": ("qwen3:4b", "2.5 GB"),
-    "depth": ("llama3.2:1b", "1.3 GB"),
-}
+STORED_PROMPTS_MIB = "LLAMA_ARG_CACHE_RAM"
 
 
 @dataclass(frozen=True)
@@ -40,21 +33,14 @@ class Access:
     traces: Path | None = None
     logs: Sequence[Path] = ()
 
-    def confirm_cost(self, tokens: int, unknown: Sequence[str] = ()) -> None:
-        extra = f", plus whatever {', '.join(unknown)} sends" if unknown else ""
-        print(f"This endpoint may charge for tokens. Up to about {tokens:,} prompt tokens will be sent{extra}.")
+    @contextmanager
+    def confirm_cost(self, tokens: int) -> Iterator[Allowance]:
+        """Ask before using a paid endpoint, and yield the limit that every request is then held to."""
+        print(f"This endpoint may charge for tokens. At most {tokens:,} prompt tokens will be sent.")
         if not (self.yes or agreed("Send them?")):
             raise LabError("No prompt was sent. Add --yes to go ahead, or ask for less.")
-
-
-def agreed(question: str) -> bool:
-    """False where there is nobody to ask."""
-    if not (sys.stdin and sys.stdin.isatty()):
-        return False
-    try:
-        return input(f"{question} [y/N] ").strip().lower() in ("y", "yes")
-    except EOFError:
-        return False
+        with tempfile.NamedTemporaryFile() as ledger:
+            yield Allowance(tokens, ledger.name)
 
 
 @dataclass
@@ -62,9 +48,10 @@ class Session:
     client: Client
     location: Location
     names: dict[Role, str] = field(default_factory=dict)  # what the server calls each chosen model
+    settings: dict[str, str] = field(default_factory=dict)  # those that we gave a private server
 
-    def choose(self, role: Role, named: str | None, download: bool = False) -> ModelInfo:
-        """The named model or an error. With none named: the default, or the built-in one in its place."""
+    def choose(self, role: Role, named: str | None, download: bool = False, tokens: int = 2_000) -> ModelInfo:
+        """The named model or an error. With none named: the default, or a stand-in that has room for `tokens`."""
         client = self.client
         if isinstance(client, OpenAI):
             served = client.served_models()
@@ -74,10 +61,10 @@ class Session:
                 raise LabError(f"{problem} It has: {', '.join(served[:12]) or 'none'}.")
         else:
             assert isinstance(client, Ollama)
-            info = _ollama_model(client, role, named, download)
+            info = models.choose(client, role, named, download, self.room(), tokens)
         self.names[role] = info.name
         if info.builtin:
-            info.name = BUILTIN
+            info.name = models.BUILTIN
         info.name = self.scrub(info.name)
         return info
 
@@ -98,15 +85,18 @@ class Session:
         hosted = endpoint.url.startswith("https://") and not endpoint.is_loopback
         return model.cloud or hosted or endpoint.has_credential
 
-    def spare_memory(self, role: Role, model: ModelInfo) -> int | None:
-        """Bytes that loading the model may take. None where we do not load it on this machine."""
-        if not (isinstance(self.client, Ollama) and self.is_local(model)):
+    def room(self, model: ModelInfo | None = None) -> memory.Room | None:
+        """Return the memory that a model may take. None where we do not load it on this machine."""
+        if not isinstance(self.client, Ollama) or self.location == "remote" or (model and model.cloud):
             return None
-        return psutil.virtual_memory().available + self.client.loaded_bytes(self.names[role])
+        limit = self.settings.get(STORED_PROMPTS_MIB)
+        stored_limit = int(limit) * 2**20 if limit else memory.STORED_PROMPTS_LIMIT
+        return memory.Room.here(self.client.loaded_bytes(), stored_limit)
 
 
 @contextmanager
-def open_session(access: Access) -> Iterator[Session]:
+def open_session(access: Access, saves_memory: bool = False) -> Iterator[Session]:
+    """`saves_memory` lets a private server differ from the defaults, which are what an agent would get."""
     host = access.host or os.environ.get("OLLAMA_HOST", "").strip(" \"'")
     if not host and (access.api_key_env or access.headers):
         raise LabError("--api-key-env and --header need --host, so that they go only where you mean them to.")
@@ -118,7 +108,8 @@ def open_session(access: Access) -> Iterator[Session]:
         except ServerGone:
             if host:
                 raise
-            session = Session(connect(stack.enter_context(private_ollama())), "private")
+            settings = _settings_that_save_memory() if saves_memory else {}
+            session = Session(connect(stack.enter_context(private_ollama(settings))), "private", settings=settings)
         if isinstance(session.client, Ollama):
             _tidy(session.client)
             stack.callback(_tidy, session.client)
@@ -130,44 +121,8 @@ def _tidy(client: Ollama) -> None:
         client.remove_created()
 
 
-def _ollama_model(client: Ollama, role: Role, named: str | None, download: bool) -> ModelInfo:
-    if named and named.lower() == BUILTIN:
-        return _builtin(client)
-    default, size = DEFAULT_MODELS[role]
-    name = named or default
-    if info := client.model_info(name):
-        return info
-    if download or (not named and agreed(f"{name} is not installed. Download it ({size})?")):
-        _pull(client, name)
-        return _ollama_model(client, role, name, download=False)
-    if named:
-        raise LabError(f"The server does not have {name}. Check the name, or add --download to fetch it.")
-    return msgspec.structs.replace(_builtin(client), instead_of=default)
-
-
-def _builtin(client: Ollama) -> ModelInfo:
-    from labutils import builtin_model
-
-    with tempfile.TemporaryDirectory() as folder:
-        gguf = builtin_model.write(Path(folder, "model.gguf")).read_bytes()
-    name = client.create(BUILTIN, {"template": builtin_model.GO_TEMPLATE}, gguf)
-    if not (info := client.model_info(name)):
-        raise LabError("Ollama did not take the built-in model. Upgrade it, or name a model with --model.")
-    # Ollama's own digest also covers the path of its store, so it differs between machines.
-    digest = hashlib.sha256(gguf + builtin_model.GO_TEMPLATE.encode()).hexdigest()
-    return msgspec.structs.replace(info, builtin=True, digest=digest)
-
-
-def _pull(client: Ollama, name: str) -> None:
-    from tqdm import tqdm
-
-    layers = {}
-    try:
-        with tqdm(desc=f"Downloading {name}", unit="B", unit_scale=True, leave=False) as bar:
-            for update in client.pull(name):
-                if update.get("total"):
-                    layers[update["digest"]] = (update.get("completed", 0), update["total"])
-                    done, bar.total = map(sum, zip(*layers.values(), strict=True))
-                    bar.update(done - bar.n)
-    except LabError as error:
-        raise LabError(f"Could not download {name}; --model builtin needs no download. {error}") from None
+def _settings_that_save_memory() -> dict[str, str]:
+    """Neither changes a time that we measure. A value that the user has set is left alone."""
+    stored_limit = min(memory.STORED_PROMPTS_LIMIT, machine.physical_memory() // 8)
+    settings = {"OLLAMA_MAX_LOADED_MODELS": "1", STORED_PROMPTS_MIB: str(stored_limit // 2**20)}
+    return {name: value for name, value in settings.items() if name not in os.environ}

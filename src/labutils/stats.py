@@ -9,6 +9,9 @@ import msgspec
 
 CLEAR_HIT = 2  # times faster than cold; the speedup claim's own threshold
 MIN_FOR_INTERVAL = 6  # with fewer values, even the whole range holds the median less than 95% of the time
+# While a verdict is open, a study adds trials up to these counts. Each further look is a further chance of
+# error, so the interval is one rank wider here, which keeps the chance over all looks under 5%.
+STAGES = (12, 24)
 
 
 class Estimate(msgspec.Struct, frozen=True):
@@ -34,6 +37,8 @@ def estimate(values: Iterable[float]) -> Estimate:
     outside, ways = 0, 1
     while (ways := ways + math.comb(n, outside + 1)) * 40 <= 2**n:
         outside += 1
+    if n in STAGES:
+        outside -= 1
     spread = "95% interval" if n >= MIN_FOR_INTERVAL else "range" if n > 1 else "single value"
     return Estimate(median(ordered), ordered[outside], ordered[-1 - outside], n, spread)
 

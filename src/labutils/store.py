@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import shutil
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from labutils.schema import FORMAT, Findings, Manifest, TrialRecord
 
 MANIFEST = "run.json"
 TRIALS = "trials.jsonl"
+DRAFT = ".draft"
 MAX_ZIP_BYTES = 500_000_000
 
 T = TypeVar("T")
@@ -140,6 +142,24 @@ def write_json(path: Path, value: Any) -> None:
 def write_findings(folder: Path, notebook: str, findings: Findings) -> None:
     content = msgspec.json.decode(msgspec.json.encode(findings))
     write_json(folder / "findings" / f"{notebook}.json", {"crc32": _checksum(content), **content})
+
+
+def new_draft(folder: Path) -> Path:
+    """Return an empty folder in which a notebook can leave findings without replacing those that it has."""
+    remove_draft(folder)
+    return folder / DRAFT
+
+
+def publish_draft(folder: Path, only: str = "*") -> None:
+    # The findings last, so that they never name a figure that is not there yet.
+    for file in sorted((folder / DRAFT).glob(f"{only}/*"), key=lambda file: file.parent.name == "findings"):
+        target = folder / file.parent.name / file.name
+        target.parent.mkdir(exist_ok=True)
+        file.replace(target)
+
+
+def remove_draft(folder: Path) -> None:
+    shutil.rmtree(folder / DRAFT, ignore_errors=True)
 
 
 def append_trial(folder: Path, trial: TrialRecord) -> None:

@@ -1,10 +1,16 @@
 """From samples to the tables that notebooks, figures and the explorer share."""
 
+import numpy as np
 import pandas as pd
 
 from labutils.claims import published
 from labutils.cost import CostModel
 from labutils.errors import LabError
+
+
+def counted(requests: pd.DataFrame) -> pd.DataFrame:
+    """Return the requests that results are made from: not the warm-ups, nor those that were sent again."""
+    return requests[~(requests.warmup | requests.left_out)].reset_index(drop=True)
 
 
 def only(samples: pd.DataFrame, experiment: str) -> pd.DataFrame:
@@ -13,7 +19,7 @@ def only(samples: pd.DataFrame, experiment: str) -> pd.DataFrame:
         samples = samples[samples.experiment == experiment]
     if samples.empty:
         raise LabError(f"These samples hold no trial of {experiment}.")
-    return samples[~samples.warmup]
+    return counted(samples)
 
 
 def ratio(samples: pd.DataFrame, top: str, bottom: str, signal: str = "seconds", by: str | None = None) -> pd.Series:
@@ -37,6 +43,15 @@ def cost_model(samples: pd.DataFrame, signal: str = "seconds") -> CostModel:
     return CostModel.fit(cached(timed)[0], timed.prompt_tokens, timed[signal])
 
 
+def by_length(samples: pd.DataFrame) -> pd.DataFrame:
+    """Return the sweep over lengths. Cases A and B stand for the longest, so that it is not measured twice."""
+    sweep = only(samples, "lengths_swept")
+    cases = counted(samples[(samples.experiment == "cases_a_to_e") & samples.case.isin(sweep.case)])
+    if cases.empty or cases.tokens.max() <= sweep.length.max():
+        return sweep
+    return pd.concat([sweep, cases.assign(length=cases.tokens)], ignore_index=True)
+
+
 def beside_article(samples: pd.DataFrame) -> pd.DataFrame:
     """Medians of cases A to E next to article 1's table."""
     ours = samples.groupby("case")[["prompt_tokens", "seconds", "wait_s"]].median()
@@ -46,11 +61,24 @@ def beside_article(samples: pd.DataFrame) -> pd.DataFrame:
     return theirs.join(ours, how="inner").rename_axis("case")
 
 
+def _cost_in_a_cold_read(growth: pd.DataFrame) -> pd.Series:
+    """Return the seconds that each request of one growing conversation would add to a single long read.
+
+    A short turn can waste most of a batch, so it counts for no more than its tokens cost in the steps around it.
+    """
+    read = growth.prompt_tokens - growth.cached_expected
+    middle = growth.prompt_tokens - read / 2
+    is_step = growth.case == "growth"
+    per_token = np.interp(middle, middle[is_step], (growth.seconds / read)[is_step])
+    return growth.seconds.where(is_step, np.minimum(growth.seconds, per_token * read))
+
+
 def depth_steps(samples: pd.DataFrame) -> pd.DataFrame:
     """At each step: a normal turn, the cold read that the running sum predicts, and any real head break."""
     samples = only(samples, "grow_and_break")
     growth = samples[samples.case != "head break"]
-    turns = growth.assign(predicted_cold_s=growth.groupby("trial").seconds.cumsum())
+    sums = [_cost_in_a_cold_read(trial).cumsum() for _, trial in growth.groupby("trial")]
+    turns = growth.assign(predicted_cold_s=pd.concat(sums))
     by_step = turns[turns.case == "normal turn"].groupby(["step", "trial"])
     steps = by_step.agg(
         tokens=("prompt_tokens", "last"),

@@ -7,10 +7,10 @@ import msgspec
 import numpy as np
 import pandas as pd
 
+from labutils import disturbance
 from labutils.errors import LabError
 from labutils.schema import Manifest, TrialRecord
 from labutils.stats import written
-from labutils.wording import disturbed_by
 
 PROBE = "drift_probe"
 
@@ -25,6 +25,7 @@ COLUMNS = {
     "request": "int64",
     "case": "str",
     "warmup": "bool",
+    "left_out": "bool",
     "prompt_tokens": "int64",
     "prompt_source": "str",
     "cached_reported": "float64",
@@ -60,7 +61,7 @@ def samples(trials: Iterable[TrialRecord], manifest: Manifest) -> pd.DataFrame:
     for trial in trials:
         subject = manifest.subjects[trial.role]
         timed = subject.calibration.has_timer
-        disturbed = bool(disturbed_by(trial, manifest))
+        disturbed = bool(disturbance.causes(trial, manifest))
         parameters = {name: value for name, value in trial.parameters.items() if not isinstance(value, list | dict)}
         for index, sample in enumerate(trial.samples):
             reply = sample.reply
@@ -68,7 +69,7 @@ def samples(trials: Iterable[TrialRecord], manifest: Manifest) -> pd.DataFrame:
             rows.append(
                 (
                     *(trial.notebook, trial.experiment, trial.role, subject.model.name, trial.key, trial.repeat, index),
-                    *(sample.case, sample.warmup, sample.prompt_tokens, sample.prompt_source),
+                    *(sample.case, sample.warmup, sample.left_out, sample.prompt_tokens, sample.prompt_source),
                     *(sample.cached_reported, sample.cached_expected, reply.output_tokens),
                     *((reply.prefill_s, "server") if timed else (reply.wait_s, "caller")),
                     *(reply.prefill_s, reply.wait_s, reply.total_s, reply.load_s, disturbed, reply.fields),

@@ -1,51 +1,28 @@
 """A trial: a few requests that start cold. Every reply is checked before it counts."""
 
 import random
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from collections import defaultdict
+from collections.abc import Sequence
 
-from labutils import machine, prompts
-from labutils.clients import Client, Json, ModelInfo, Reply
-from labutils.clients.base import OnToken, Rendered
+from labutils import machine, memory, prompts
+from labutils.attempts import QUIET_S
+from labutils.clients import Json
 from labutils.clients.usage import count_is_null
-from labutils.errors import Busy, LabError, Spoiled, Truncated
+from labutils.errors import LabError, Spoiled, Swapping, Truncated
+from labutils.memory import largest_prompt
+from labutils.rig import Rig
 from labutils.schema import Calibration, Sample, Tag
+from labutils.stats import CLEAR_HIT
+from labutils.watch import SWAP_LIMIT_BYTES, Conditions, Watch, busy_limit, cores_used
 
-ATTEMPTS = 3
-ATTEMPTS_WHEN_BUSY = 6  # with pauses of over a minute in all, the window of most rate limits
-LONGEST_BACKOFF_S = 120
+__all__ = ["HOSTED_PAUSE_S", "Trial", "largest_prompt", "truncated"]
+
 HOSTED_PAUSE_S = 2  # hosted APIs store a prompt in the background
 WARMUP_WORDS = 32
-MIN_CONTEXT = 2048
 STORED_BYTES_BEFORE_UNLOAD = 256 * 2**20
-
-T = TypeVar("T")
-
-
-def context_for(tokens: int, model: ModelInfo) -> int:
-    """The num_ctx for prompts of up to `tokens`, with room for the reply and for our own error in sizing."""
-    wanted = max(MIN_CONTEXT, -(-(int(tokens * 1.01) + 128) // 256) * 256)
-    return min(wanted, model.context or wanted)
-
-
-def largest_prompt(context: int) -> int:
-    return int(context * 0.995) - 64
-
-
-def with_retries(attempt: Callable[[], T]) -> T:
-    """Repeat the whole attempt, never one request: a retried request may find the cache warm."""
-    tried = 0
-    while True:
-        try:
-            return attempt()
-        except Spoiled as spoiled:
-            tried += 1
-            if tried >= (ATTEMPTS_WHEN_BUSY if isinstance(spoiled, Busy) else ATTEMPTS):
-                raise
-            if isinstance(spoiled, Busy):
-                time.sleep(min(LONGEST_BACKOFF_S, 2**tried if spoiled.wait_s is None else spoiled.wait_s))
+HITS = 5
+HITS_S = 1.0  # no further hit follows once they have taken this long, as they do where the cache fails
+LEFT_OUT_IN_A_ROW = 3
 
 
 def truncated(sent: str, read: int) -> Truncated:
@@ -53,43 +30,6 @@ def truncated(sent: str, read: int) -> Truncated:
         f"The server silently cut a prompt: it was sent {sent} and read {read:,} tokens. No timing from it can "
         "be trusted. Give the server a larger context, or lower --tokens or --depth."
     )
-
-
-@dataclass
-class Rig:
-    """One model at one context size."""
-
-    client: Client
-    name: str
-    model: ModelInfo
-    context: int
-    announce: Callable[[str, int, int], None] = lambda case, cached, total: None
-    pinned: bool = True  # False leaves the context to the server, as an ordinary client does
-    stored_tokens: int = 0  # an upper bound on what the server holds of our prompts
-
-    @property
-    def _context_asked(self) -> int | None:
-        return self.context if self.pinned and not self.model.cloud else None
-
-    def chat(self, said: Sequence[str] | Json, max_tokens: int = 1, on_token: OnToken = None) -> Reply:
-        """`said` is a conversation's texts, or a request in OpenAI's shape."""
-        chat = said if isinstance(said, dict) else {"messages": prompts.messages(said)}
-        return self.client.chat(self.name, chat, self._context_asked, max_tokens, on_token)
-
-    def render(self, chat: Json) -> Rendered | None:
-        return None if self.model.cloud else self.client.render(self.name, chat, self._context_asked)
-
-    def unload(self) -> None:
-        self.stored_tokens = 0
-        self.client.unload(self.name)
-
-    def check_context(self) -> None:
-        loaded = self.client.loaded_context(self.name)
-        if loaded and loaded < self.context:
-            raise LabError(
-                f"Ollama gave the model a context of {loaded:,} tokens, not the {self.context:,} asked for. "
-                "Close other programs that use it, or lower --tokens or --depth."
-            )
 
 
 class Trial:
@@ -100,14 +40,17 @@ class Trial:
         self.repeat = repeat
         self.samples: list[Sample] = []
         self.random = random.Random(f"{seed} {repeat}")
-        self.watch = machine.Watch()
+        self.watch = Watch()
         # A fresh prompt may unload the model to free stored ones. Switch it off to come back to an earlier one.
         self.frees_memory = True
+        self.stops_on_swapping = False
         self._calibration = calibration
         self._sizer = calibration.sizer
         self._previous: Sequence[str] = ()
         self._nonces: list[str] = []  # handed out and not yet sent
         self._warm = False
+        self._may_load = True  # the next request may start a process for the model
+        self._missed_a_hit = False
 
     def size(self, texts: Sequence[str]) -> int:
         """The tokens that a conversation is expected to take."""
@@ -138,20 +81,29 @@ class Trial:
 
     def unload(self) -> None:
         """Unload the model, so that the next request loads it with no warm-up."""
-        self.watch.look()
+        self.watch.others_cpu_s()  # a last reading of the model's process, before it ends
         self.rig.unload()
-        self._warm, self._previous = True, ()
+        self.watch.look_at_swap()
+        self._warm, self._previous, self._may_load = True, (), True
+
+    def make_room(self) -> bool:
+        """Unload the model if storing the present conversation could make the machine swap. Return whether we did."""
+        if not (self.rig.room and self.rig.room.is_tight(self.rig.model, self.rig.context)):
+            return False
+        self.unload()
+        self._warm = False
+        return True
 
     def get_ready(self, cold: bool = False) -> None:
         """Warm up if needed and, before a cold request, free stored prompts. `ask` does this by itself."""
-        stored_bytes = self.rig.stored_tokens * machine.kv_bytes_per_token(self.rig.model)
+        stored_bytes = memory.kv_bytes(self.rig.model, self.rig.stored_tokens)
         if cold and self.frees_memory and self.rig.model.stores_prompts and stored_bytes > STORED_BYTES_BEFORE_UNLOAD:
             self.unload()
             self._warm = False
         if not self._warm:
             self._warm = True
             system = f"{prompts.nonce()} {prompts.filler(WARMUP_WORDS, random.Random(0))}"
-            self._send("warm-up", [system, prompts.QUESTION], cold=True).warmup = True
+            self._send("warm-up", [system, prompts.QUESTION], cold=True)
             self.rig.check_context()
 
     def ask(self, case: str, *texts: str, max_tokens: int = 1, **tags: Tag) -> Sample:
@@ -165,6 +117,28 @@ class Trial:
         sample.tags = tags
         return sample
 
+    def ask_hits(self, case: str, *texts: str, **tags: Tag) -> list[Sample]:
+        """Repeat a conversation that the server has just read, up to five times. One hit is too short to time well."""
+        slowest_s = max(self._calibration.seconds(sample.reply) for sample in self._counted())
+        hits: list[Sample] = []
+        while len(hits) < HITS and sum(hit.reply.total_s for hit in hits) < HITS_S:
+            hit = self.ask(case, *texts)
+            hit.tags = dict(tags)
+            if CLEAR_HIT * self._calibration.seconds(hit.reply) > slowest_s:
+                self._missed_a_hit = True
+            if not self.leave_out_if_disturbed(hit):
+                hits.append(hit)
+        return hits
+
+    def leave_out_if_disturbed(self, sample: Sample) -> bool:
+        """Return True if other programs were busy during this request and are calm now, so that it can be redone."""
+        if not self.rig.local or _cores_used([sample]) <= busy_limit(machine.cores()):
+            return False
+        if all(earlier.left_out for earlier in self.samples[-1 - LEFT_OUT_IN_A_ROW : -1]):
+            return False
+        sample.left_out = self.rig.wait_for_calm(self.watch)
+        return sample.left_out
+
     def send(self, case: str, chat: Json, about: int, reusable: int, **tags: Tag) -> Sample:
         """Send a request in OpenAI's shape, with any tools and effort. Its size is known only roughly."""
         self.get_ready()
@@ -172,6 +146,26 @@ class Trial:
         sample = self._timed(case, chat, about, reusable, fewest=about / 2 - 64)
         sample.tags = tags
         return sample
+
+    def conditions(self) -> Conditions:
+        """Return what else has happened on the machine since the trial began."""
+        conditions = self.watch.stop()
+        by_case = defaultdict(list)
+        for sample in self._counted():
+            by_case[sample.case].append(sample)
+        conditions.peak_other_cores = round(max(map(_cores_used, by_case.values()), default=0.0), 2)
+        return conditions
+
+    def finish(self) -> Conditions:
+        """Make sure that the server was ours to the end. A hit that missed gets a longer look for another client."""
+        conditions = self.conditions()
+        if self.rig.lookout:
+            self.rig.lookout.listen(QUIET_S if self._missed_a_hit else 0)
+        self.rig.check_context()
+        return conditions
+
+    def _counted(self) -> list[Sample]:
+        return [sample for sample in self.samples if not (sample.warmup or sample.left_out)]
 
     def _send(self, case: str, texts: Sequence[str], cold: bool, max_tokens: int = 1) -> Sample:
         expected = self.size(texts)
@@ -198,8 +192,13 @@ class Trial:
         cold: bool = False,
         max_tokens: int = 1,
     ) -> Sample:
-        self.rig.announce(case, shared, expected)
+        self.rig.announce(case, min(shared, expected - 1), expected)
+        others_before = self.watch.others_cpu_s()
         reply = self.rig.chat(said, max_tokens)
+        if self._may_load:
+            self.watch.find_server()
+            self._may_load = False
+        other_cpu_s = self.watch.others_cpu_s() - others_before
 
         count_is_total = cold or not self._calibration.counts_new_only
         tokens = reply.prompt_tokens if count_is_total else expected
@@ -220,6 +219,25 @@ class Trial:
             prompt_source="reported" if count_is_total else "expected",
             cached_expected=min(shared, tokens - 1),  # the last token is always read again
             cached_reported=cached,
+            warmup=cold and case == "warm-up",
+            other_cpu_s=round(other_cpu_s, 3) if self.watch.sees_others else 0.0,
         )
         self.samples.append(sample)
+        self._check_swap()
         return sample
+
+    def _check_swap(self) -> None:
+        if not self.stops_on_swapping:
+            return
+        self.watch.look_at_swap()
+        if self.watch.swap_growth_bytes > SWAP_LIMIT_BYTES:
+            raise Swapping(
+                f"The machine swapped with {self.rig.model.name} at a context of {self.rig.context:,} tokens, so the "
+                "trial was stopped. Close other programs, or measure a smaller size."
+            )
+
+
+def _cores_used(samples: Sequence[Sample]) -> float:
+    """Return the cores that other programs used during these requests."""
+    cpu_s = sum(sample.other_cpu_s for sample in samples)
+    return cores_used(cpu_s, sum(sample.reply.total_s for sample in samples), len(samples))

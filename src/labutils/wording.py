@@ -1,22 +1,23 @@
 """Sentences that the console, the notebooks and the report all use."""
 
-from collections import Counter
-from collections.abc import Iterable
-
 from labutils.claims import Claim, Outcome, published
 from labutils.clients import ModelInfo, ServerInfo
-from labutils.machine import GIB, Conditions
-from labutils.schema import Manifest, Role, TrialRecord
+from labutils.machine import GIB
+from labutils.schema import Manifest, Role
 from labutils.stats import Estimate
 
-CUT_FOR_TIME = "Cut from the plan to save time. To measure it: labutils study with a larger --minutes."
+CUT_FOR_TIME = "There has been no time for it. To measure it: continue the run with --minutes."
+PROVISIONAL = (
+    "These results are provisional: the study is still running, or was stopped. They may rest on a single trial."
+)
+DISTURBED = "Trials that were disturbed cannot refute it."
+HOSTED_RULES = (
+    "Some hosted APIs cache only prompts that are long enough or carry a cache_control marker, and ours carry none."
+)
 NO_HIT = "The cache gave no clear hit in this run, so there was nothing to lose."
 TIME_IS_SILENT = "The server has no prefill timer, and its wait hardly depends on the prompt, so this cannot be told."
 TOO_QUICK = "Reads this short are lost in the clock's jitter. Give a larger --tokens or --minutes."
 SHORTEST_TIMED_S = 0.02
-DRIFT_LIMIT = 1.3
-JITTER_S = 0.05  # a smaller change can be the scheduler's alone
-SWAP_LIMIT_BYTES = 256 * 2**20
 SERVER_NAMES = {
     "ollama": "Ollama",
     "ollama-v1": "Ollama (through /v1)",
@@ -29,12 +30,6 @@ SERVER_NAMES = {
     "openai": "OpenAI-style server",
 }
 _ROLE_NAMES: dict[Role, str] = {"main": "Model", "depth": "Model for long conversations"}
-_WHAT_TO_DO = {
-    "other programs were busy": "Close them",
-    "the machine was swapping": "Close other programs or pick a smaller model",
-    "the machine slept": "Keep the lid open",
-    "the machine was on battery": "Plug it in",
-}
 
 
 def server_name(kind: str, version: str = "unknown") -> str:
@@ -68,6 +63,8 @@ def facts(manifest: Manifest) -> dict[str, str]:
         whose: f"{box.processor}, {box.cores} cores, {box.memory_bytes / GIB:.0f} GiB, {box.system}, on {box.power}",
         "Server": f"{server_name(manifest.server.kind, manifest.server.version)}, {place[manifest.location]}",
     }
+    if manifest.server_settings:
+        rows["Server settings"] = ", ".join(f"{name}={value}" for name, value in manifest.server_settings.items())
     for role, model in manifest.models.items():
         parts = [
             "built-in (untrained)" if model.builtin else model.name,
@@ -78,6 +75,8 @@ def facts(manifest: Manifest) -> dict[str, str]:
         rows[_ROLE_NAMES[role]] = ", ".join(filter(None, parts))
     if timers := {manifest.subjects[role].calibration.has_timer for role in manifest.models}:
         caller = "streamed time to first token, where the server has no prefill timer"
+        if any(model.engine == "mlx" for model in manifest.models.values()):
+            caller = "streamed time to first token on MLX, whose own timer leaves out the work of a cache hit"
         rows["Seconds are"] = "the server's prefill timer" if all(timers) else caller
     return rows
 
@@ -104,49 +103,13 @@ def model_notices(manifest: Manifest) -> list[str]:
             * ollama
         )
     for name in sorted({model.name for model in models.values() if model.stepped}):
-        notices.append(f"{name} has sliding-window or recurrent layers, so it reuses its cache in steps.")
+        notices.append(f"{name} reuses its cache in steps, as models with sliding-window or recurrent layers do.")
     return notices
 
 
-def is_busy(conditions: Conditions, cores: int) -> bool:
-    return conditions.other_cores > max(0.4, cores / 8)
-
-
-def disturbed_by(trial: TrialRecord, manifest: Manifest) -> list[str]:
-    conditions = trial.conditions
-    found = {"the machine slept": conditions.asleep_s > 0}
-    if manifest.location != "remote" and not manifest.subjects[trial.role].model.cloud:
-        found |= {
-            "other programs were busy": is_busy(conditions, manifest.machine.cores),
-            "the machine was swapping": conditions.swap_growth_bytes > SWAP_LIMIT_BYTES,
-            "the machine was on battery": conditions.on_battery and not manifest.machine.power.startswith("battery"),
-        }
-    return [cause for cause, happened in found.items() if happened]
-
-
-def disturbances(trials: Iterable[TrialRecord], manifest: Manifest) -> list[str]:
-    trials = list(trials)
-    counts = Counter(cause for trial in trials for cause in disturbed_by(trial, manifest))
-    return [
-        f"Disturbed: {cause} during {count} of {len(trials)} trials. {_WHAT_TO_DO[cause]}, and start a new run."
-        for cause, count in counts.items()
-    ]
-
-
-def drift(probes: Iterable[TrialRecord]) -> list[str]:
-    """A warning if the same read got slower or faster in the course of the run."""
-    times: dict[tuple[str, int], list[float]] = {}
-    for probe in probes:
-        reads = [sample.reply.seconds for sample in probe.samples if not sample.warmup]
-        times.setdefault((probe.role, probe.parameters["tokens"]), []).append(min(reads))
-    changed = [seconds for seconds in times.values() if max(seconds) - min(seconds) > JITTER_S]
-    worst = max((max(seconds) / min(seconds) for seconds in changed), default=1.0)
-    if worst <= DRIFT_LIMIT:
-        return []
-    return [
-        f"Drift: one fixed read took up to {worst:.1f}× as long at some moments as at others. Let the machine "
-        "cool, close programs that use its processor or GPU, and start a new run."
-    ]
+def may_be_hosted(server: ServerInfo, model: ModelInfo) -> bool:
+    """A gateway on this machine can stand for a hosted API too, so the address does not tell."""
+    return model.cloud or server.kind in ("openai", "deepseek")
 
 
 def claim_row(outcome: Outcome) -> dict[str, str]:

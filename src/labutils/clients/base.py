@@ -13,7 +13,7 @@ import urllib3
 
 from labutils.clients.endpoint import Endpoint
 from labutils.clients.usage import Fields, Reply, has_output, numeric_fields, read_reply, record_texts
-from labutils.errors import Busy, LabError, Overflow, ServerGone, Spoiled
+from labutils.errors import Busy, LabError, Overflow, Refused, ServerGone, Spoiled
 
 Json = dict[str, Any]
 OnToken = Callable[[], None] | None
@@ -38,9 +38,20 @@ class ModelInfo(msgspec.Struct, kw_only=True):
     kv_bytes_per_token: int | None = None
     stores_prompts: bool = False  # its engine keeps displaced prompts in memory
     stepped: bool = False  # sliding-window or recurrent: it resumes only at checkpoints
+    refuses_overflow: bool = False  # Ollama answers an overlong prompt with an error, and does not cut it
     builtin: bool = False
     cloud: bool = False
     instead_of: str | None = None  # the default model that was missing
+
+
+class Activity(msgspec.Struct):
+    """What a server shows of all its clients' requests."""
+
+    marks: dict[str, object]  # for each model or slot, a value that every request to it changes
+    working: bool = False  # a request is known to be running
+
+    def changed_since(self, earlier: "Activity") -> set[str]:
+        return {name for name, mark in self.marks.items() if earlier.marks.get(name) != mark}
 
 
 class Rendered(msgspec.Struct):
@@ -88,13 +99,13 @@ class Http:
                 "finished trials are kept."
             ) from None
 
-    def find(self, url: str, body: Json | None = None) -> Json | None:
-        """A JSON object, or None where the server has no such thing."""
+    def find(self, url: str, body: Json | None = None, shape: Any = Json) -> Any:
+        """JSON of that shape, by default an object, or None where the server has no such thing."""
         with self.open("POST" if body else "GET", url, body, LOOKUP_TIMEOUT_S) as response:
             if response.status_code in (429, 503):
                 self.check(response)
             try:
-                return msgspec.json.decode(response.content, type=Json) if response.ok else None
+                return msgspec.json.decode(response.content, type=shape) if response.ok else None
             except msgspec.DecodeError:
                 return None
 
@@ -143,7 +154,7 @@ class Http:
                 "A prompt is longer than the server's context. Lower --tokens or --depth, or start the "
                 f"server with a larger context. It said: {said}"
             )
-        return LabError(f"{what}: {said}. See its log, then run the command again.")
+        return Refused(f"{what}: {said}. See its log, then run the command again.")
 
 
 def timed_chat(http: Http, url: str, body: Json, on_token: OnToken) -> Reply:
@@ -192,6 +203,10 @@ class Client(ABC):
 
     def loaded_context(self, model: str) -> int | None:
         """The context that the server really gave the model, where it tells."""
+        return None
+
+    def activity(self) -> Activity | None:
+        """None where the server shows nothing of other clients."""
         return None
 
     def unload(self, model: str) -> None:  # noqa: B027

@@ -6,18 +6,19 @@ import re
 import socket
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 import psutil
 
-from labutils.clients.base import Client, Http, Json, ModelInfo, OnToken, Rendered, ServerInfo, timed_chat
-from labutils.clients.openai import openai_chat
+from labutils.clients import architecture
+from labutils.clients.base import Activity, Client, Http, Json, ModelInfo, OnToken, Rendered, ServerInfo, timed_chat
+from labutils.clients.openai import openai_chat, usual_limits
 from labutils.clients.usage import Reply
-from labutils.errors import LabError
+from labutils.errors import OtherClient
+from labutils.machine import PSUTIL_ERRORS
 
 NUM_BATCH = 512  # Ollama would otherwise pick one from num_ctx and free memory
-UNLOAD_TIMEOUT_S = 60
+UNLOAD_TIMEOUT_S = 30
 _MACHINE = hashlib.sha256(socket.gethostname().encode()).hexdigest()[:6]
 _OURS = re.compile(r"labutils-(?P<machine>[0-9a-f]{6})-(?P<pid>\d+)-[\w-]+:latest")
 
@@ -31,52 +32,69 @@ class Ollama(Client):
         super().__init__(http, url, server)
         self.owner = os.getpid()  # the process that will remove the models we create
 
-    def _models(self, listing: str) -> dict[str, Json]:
-        models = (self.http.find(f"{self.url}/api/{listing}") or {}).get("models") or []
-        return {model["name"].lower(): model for model in models}
+    def _models(self, listing: str) -> list[Json]:
+        return (self.http.find(f"{self.url}/api/{listing}") or {}).get("models") or []
 
-    def _entry(self, listing: str, name: str) -> Json:
-        name = name.lower().removeprefix("registry.ollama.ai/").removeprefix("library/")
-        models = self._models(listing)
-        return models.get(name) or models.get(f"{name}:latest") or {}
+    def _builds(self, name: str) -> list[Json]:
+        """Return the rows of /api/tags for a name. From 0.40 there is one for each runner that it is built for."""
+        return [row for row in self._models("tags") if _full_name(row["name"]) == _full_name(name)]
 
-    def _loaded(self, model: str) -> Json:
-        """/api/ps shows a model under the name that loaded it, which may be a copy's."""
-        digest = self._entry("tags", model).get("digest")
-        loaded = self._models("ps").values()
-        return next((entry for entry in loaded if entry["digest"] == digest or _tag(model) in entry["name"]), {})
+    def _loaded(self, model: str) -> list[Json]:
+        """/api/ps shows a model under the name that loaded it, which may be another name for it, or our copy's."""
+        digests = {row.get("digest") for row in self._builds(model)}
+        return [
+            row
+            for row in self._models("ps")
+            if _full_name(row["name"]) == _full_name(model) or row["digest"] in digests or _tag(model) in row["name"]
+        ]
+
+    def installed_models(self) -> list[str]:
+        return list(dict.fromkeys(row["name"] for row in self._models("tags") if not _OURS.fullmatch(row["name"])))
 
     def running_models(self) -> list[str]:
-        return [model["name"] for name, model in self._models("ps").items() if not _OURS.fullmatch(name)]
+        return list(dict.fromkeys(row["name"] for row in self._models("ps") if not _OURS.fullmatch(row["name"])))
 
-    def loaded_bytes(self, model: str) -> int:
-        return self._loaded(model).get("size", 0)
+    def loaded_bytes(self) -> int:
+        """Return the memory of all loaded models. Ollama unloads idle ones when ours needs the room."""
+        return sum(row.get("size", 0) for row in self._models("ps"))
+
+    def activity(self) -> Activity | None:
+        loaded = [row for row in self._models("ps") if "expires_at" in row]
+        return Activity({f"{row['name']} {row.get('digest')}": row["expires_at"] for row in loaded})
 
     def model_info(self, name: str) -> ModelInfo | None:
-        if (shown := self.http.find(f"{self.url}/api/show", {"model": name})) is None:
+        """None also for a model that cannot chat, such as one for embeddings."""
+        shown = self.http.find(f"{self.url}/api/show", {"model": name})
+        if shown is None or "completion" not in (shown.get("capabilities") or ["completion"]):
             return None
-        entry, details = self._entry("tags", name), shown.get("details") or {}
-        facts = _architecture_facts(shown)
+        details = shown.get("details") or {}
+        build = _build_shown(self._builds(name), details)
+        facts = architecture.facts(shown)
         if "attention.head_count_kv" in facts and facts["attention.head_count_kv"] is None:
             # A per-layer list comes only with the verbose form, which also carries the whole vocabulary.
             verbose = self.http.find(f"{self.url}/api/show", {"model": name, "verbose": True})
-            facts = _architecture_facts(verbose or {})
+            facts = architecture.facts(verbose or {})
         cloud = bool(shown.get("remote_host") or re.search(r"[:-]cloud$", name))
         cloud = cloud or self.http.endpoint.hostname == "ollama.com"
-        modern = version_of(self.server) >= (0, 30)
-        mlx = details.get("format") == "safetensors"
-        engine = "cloud" if cloud else "mlx" if mlx else "llama-server" if modern else "Go runner"
+        if cloud:
+            engine = "cloud"
+        elif details.get("format") == "safetensors" or details.get("runner") == "mlx":
+            engine = "mlx"
+        else:
+            engine = "llama-server" if version_of(self.server) >= (0, 30) else "Go runner"
         described = [details.get(key) for key in ("parameter_size", "quantization_level", "format")]
+        is_jinja = "{%" in (shown.get("template") or "")
         return ModelInfo(
             name=name,
-            digest=entry.get("digest", ""),
-            engine=details.get("runner") or engine,
+            digest=build.get("digest", ""),
+            engine=engine,
             details=", ".join(part for part in described if part and part != "unknown"),
             context=facts.get("context_length"),
-            weights_bytes=entry.get("size"),
-            kv_bytes_per_token=kv_bytes_per_token(facts),
-            stores_prompts=modern or mlx,
-            stepped=any(re.search(r"sliding_window|ssm\.|full_attention", key) for key in facts),
+            weights_bytes=build.get("size"),
+            kv_bytes_per_token=architecture.kv_bytes_per_token(facts),
+            stores_prompts=engine in ("mlx", "llama-server"),
+            stepped=architecture.is_stepped(facts),
+            refuses_overflow=engine == "mlx" or (engine == "llama-server" and is_jinja),
             cloud=cloud,
         )
 
@@ -89,16 +107,19 @@ class Ollama(Client):
         return Rendered(text) if text else None
 
     def loaded_context(self, model: str) -> int | None:
-        return self._loaded(model).get("context_length")
+        return next((row.get("context_length") for row in self._loaded(model)), None)
 
     def unload(self, model: str) -> None:
-        if not self._loaded(model):
-            return
-        self.http.send("POST", f"{self.url}/api/chat", {"model": model, "messages": [], "keep_alive": 0})
+        # Each under its own name: a copy of an MLX model is a second runner, which the original's name leaves alone.
+        names = {row["name"] for row in self._loaded(model)}
+        for name in names:
+            if not self._builds(name):  # our copy of an earlier run, since deleted
+                name = model
+            self.http.send("POST", f"{self.url}/api/chat", {"model": name, "messages": [], "keep_alive": 0})
         deadline = time.monotonic() + UNLOAD_TIMEOUT_S
-        while self._loaded(model):
+        while names and self._loaded(model):
             if time.monotonic() > deadline:
-                raise LabError("Another program keeps using the model. Close it and run the command again.")
+                raise OtherClient.seen("it keeps the model loaded")
             time.sleep(0.02)
 
     def pull(self, name: str) -> Iterator[Json]:
@@ -116,7 +137,7 @@ class Ollama(Client):
 
     def remove_created(self) -> None:
         """Delete our models and those of dead processes. A running study's are left alone."""
-        for name in self._models("tags"):
+        for name in {row["name"] for row in self._models("tags")}:
             ours = _OURS.fullmatch(name)
             # A Mac's host name changes with the network, so on loopback any tag is this machine's.
             if ours and (ours["machine"] == _MACHINE or self.http.endpoint.is_loopback):
@@ -136,13 +157,20 @@ class OllamaV1(Ollama):
         if context is None:
             return model
         if (model, context) not in self._copies:
-            recipe = {"from": model, "parameters": {"num_ctx": context, "num_batch": NUM_BATCH}}
-            self._copies[model, context] = self.create(f"{_tag(model)}-ctx{context}", recipe)
+            self._copies[model, context] = self._copy(model, context)
         return self._copies[model, context]
+
+    def _copy(self, model: str, context: int) -> str:
+        info = self.model_info(model)
+        if info and info.engine == "mlx":  # it cuts no prompt, and a copy would load the weights a second time
+            return model
+        recipe = {"from": model, "parameters": {"num_ctx": context, "num_batch": NUM_BATCH}}
+        return self.create(f"{_tag(model)}-ctx{context}", recipe)
 
     def chat(self, model: str, chat: Json, context: int | None, limit: int = 1, on_token: OnToken = None) -> Reply:
         chat = chat | {"messages": [_renamed(message, "reasoning") for message in chat["messages"]]}
-        return openai_chat(self.http, f"{self.url}/v1", self._sized(model, context), chat, limit, on_token)
+        sized = self._sized(model, context)
+        return openai_chat(self.http, f"{self.url}/v1", sized, chat, usual_limits(limit), on_token)
 
     def render(self, model: str, chat: Json, context: int | None) -> Rendered | None:
         return super().render(self._sized(model, context), chat, None)
@@ -178,6 +206,21 @@ def _native_call(call: Json) -> Json:
     return call | {"function": call["function"] | {"arguments": arguments}}
 
 
+def _full_name(name: str) -> str:
+    name = name.lower().removeprefix("registry.ollama.ai/").removeprefix("library/")
+    return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+
+
+def _build_shown(builds: list[Json], details: Json) -> Json:
+    """Return the build that /api/show describes, which is the one that a request gets."""
+
+    def likeness(build: Json) -> int:
+        listed = build.get("details") or {}
+        return sum(listed.get(key) == details.get(key) for key in ("runner", "format", "quantization_level"))
+
+    return max(builds, key=likeness, default={})
+
+
 def _tag(model: str) -> str:
     """Marks the names of our copies of a model."""
     return f"copy{hashlib.sha256(model.encode()).hexdigest()[:8]}"
@@ -186,27 +229,5 @@ def _tag(model: str) -> str:
 def _alive(pid: int) -> bool:
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.Error as error:
-        return isinstance(error, psutil.AccessDenied)
-
-
-def _architecture_facts(shown: Json) -> dict[str, Any]:
-    facts = shown.get("model_info") or {}
-    prefix = f"{facts.get('general.architecture')}."
-    return {key.removeprefix(prefix): value for key, value in facts.items() if key.startswith(prefix)}
-
-
-def kv_bytes_per_token(facts: dict[str, Any]) -> int | None:
-    """At 16 bits. Sliding-window layers count as full ones, which errs on the safe side."""
-    layers, heads = facts.get("block_count"), facts.get("attention.head_count")
-    kv_heads = facts.get("attention.head_count_kv") or heads
-    key = facts.get("attention.key_length")
-    if not key and isinstance(heads, int) and heads and facts.get("embedding_length"):
-        key = facts["embedding_length"] // heads
-    if not (layers and kv_heads and key):
-        return None
-    if isinstance(kv_heads, list):
-        all_heads = sum(kv_heads)
-    else:
-        all_heads = kv_heads * (layers // (facts.get("full_attention_interval") or 1))
-    return 2 * all_heads * (key + (facts.get("attention.value_length") or key))
+    except PSUTIL_ERRORS as error:
+        return not isinstance(error, psutil.NoSuchProcess)

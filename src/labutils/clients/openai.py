@@ -1,25 +1,31 @@
 """OpenAI-style servers: llama-server, vLLM, SGLang, mlx-lm, LM Studio and hosted APIs."""
 
 import hashlib
+import re
 from array import array
 
-from labutils.clients.base import Client, Http, Json, ModelInfo, OnToken, Rendered, timed_chat
+from labutils.clients.base import Activity, Client, Http, Json, ModelInfo, OnToken, Rendered, timed_chat
 from labutils.clients.usage import Reply
+from labutils.errors import Overflow, Refused
 
 MLX_LOADED_MODEL = "default_model"
+OPENAI_LEAST_OUTPUT = 16
 _CONTEXT_FIELDS = ["max_model_len", "loaded_context_length", "context_length", "context_window"]
+_REFUSED_LIMIT = re.compile(r"max_(completion_|output_)?tokens|output limit|temperature")
 
 
-def openai_chat(http: Http, url: str, model: str, chat: Json, max_tokens: int, on_token: OnToken) -> Reply:
-    body = {"model": model, **chat, "stream": True, "stream_options": {"include_usage": True}}
-    if http.endpoint.hostname == "api.openai.com":  # its reasoning models refuse the usual two
-        body["max_completion_tokens"] = max_tokens
-    else:
-        body |= {"max_tokens": max_tokens, "temperature": 0}
+def openai_chat(http: Http, url: str, model: str, chat: Json, limits: Json, on_token: OnToken) -> Reply:
+    body = {"model": model, **chat, **limits, "stream": True, "stream_options": {"include_usage": True}}
     return timed_chat(http, f"{url}/chat/completions", body, on_token)
 
 
+def usual_limits(max_tokens: int) -> Json:
+    return {"max_tokens": max_tokens, "temperature": 0}
+
+
 class OpenAI(Client):
+    _takes_usual_limits = True
+
     def _listed(self) -> dict[str, Json]:
         root = self.url.removesuffix("/v1")
         url = f"{root}/api/v0/models" if self.server.kind == "lm-studio" else f"{self.url}/models"
@@ -54,7 +60,26 @@ class OpenAI(Client):
         return info
 
     def chat(self, model: str, chat: Json, context: int | None, limit: int = 1, on_token: OnToken = None) -> Reply:
-        return openai_chat(self.http, self.url, model, self._without_grammar(chat), limit, on_token)
+        chat = self._without_grammar(chat)
+        if self._takes_usual_limits:
+            try:
+                return openai_chat(self.http, self.url, model, chat, usual_limits(limit), on_token)
+            except Refused as refusal:
+                if isinstance(refusal, Overflow) or not _REFUSED_LIMIT.search(str(refusal)):
+                    raise
+                self._takes_usual_limits = False
+        # OpenAI's models, under any gateway's address, refuse a temperature and very short replies.
+        limits = {"max_completion_tokens": max(limit, OPENAI_LEAST_OUTPUT)}
+        return openai_chat(self.http, self.url, model, chat, limits, on_token)
+
+    def activity(self) -> Activity | None:
+        if self.server.kind != "llama-server":
+            return None
+        slots = self.http.find(f"{self.url.removesuffix('/v1')}/slots", shape=list[Json])
+        if not slots:  # it was started with --no-slots
+            return None
+        marks: dict[str, object] = {str(slot["id"]): slot["id_task"] for slot in slots if "id_task" in slot}
+        return Activity(marks, working=any(slot.get("is_processing") for slot in slots))
 
     def _without_grammar(self, chat: Json) -> Json:
         """llama-server refuses schemas that it cannot turn into a grammar. This way it prints them all the same."""

@@ -10,14 +10,15 @@ from typing import Any
 import ipywidgets as widgets
 import msgspec
 
-from labutils import environment, plots, prompts, wording
+from labutils import memory, plots, prompts, wording
 from labutils.calibration import calibrate
 from labutils.errors import LabError
 from labutils.explorer.panel import LABELLED, Panel, paragraphs
+from labutils.rig import Rig
 from labutils.schema import Calibration, Sample
 from labutils.session import Access, open_session
 from labutils.stats import written
-from labutils.trial import Rig, Trial, context_for
+from labutils.trial import Trial
 
 LONGEST = 8_000
 BROWSER_NOISE = 0.25  # the browser and JupyterLab share the machine with the server
@@ -53,8 +54,8 @@ class Live(Panel):
         model = session.choose("main", self.model.value.strip() or None)
         if session.is_paid(model):
             raise LabError("This endpoint may charge for tokens. Use `labutils check`, which asks first.")
-        longest, _ = environment.prompt_limit(session, "main", model, LONGEST)
-        rig = Rig(session.client, session.names["main"], model, context_for(longest, model))
+        longest, _ = memory.fit_prompt(model, session.room(model), LONGEST)
+        rig = Rig(session.client, session.names["main"], model, memory.context_for(longest, model))
         self._calibration = calibrate(rig, enough_s=1)
         self._trial = Trial(rig, self._calibration)
         self._nonce, self._previous = prompts.nonce(), ""  # so that the first send is cold
@@ -99,7 +100,7 @@ def explain(text: str, previous: str, sample: Sample, calibration: Calibration) 
     else:
         boundary = round(len(text) * reused / tokens)
         basis = "Your edit would predict otherwise, so the colours follow that count, roughly."
-    timer = f"Prefill took {written(reply.prefill_s, 's')}. " if reply.prefill_s else ""
+    timer = f"Prefill took {written(reply.prefill_s, 's')}. " if calibration.has_timer and reply.prefill_s else ""
     kept = '<span class="reused" style="background:#cfe6f5;color:black">{}</span>'
     read = '<span class="reread" style="background:#fbd9b5;color:black;text-decoration:underline">{}</span>'
     return (

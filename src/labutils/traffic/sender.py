@@ -7,15 +7,17 @@ import msgspec
 from labutils import prompts
 from labutils.clients import Json
 from labutils.clients.base import Rendered
-from labutils.errors import LabError, ServerGone, Spoiled
+from labutils.errors import LabError, Refused
+from labutils.rig import Rig
 from labutils.schema import Sample, Tag
 from labutils.traffic import causes
 from labutils.traffic.audit import BYTES_PER_TOKEN
 from labutils.traffic.formats import Body, Prompt, PromptReader
 from labutils.traffic.shapes import shared_length
-from labutils.trial import Rig, Trial
+from labutils.trial import Trial
 
 REPLY_OPENING = 48  # characters; a template may open a reply in a way that the history does not repeat
+_PROBE_TOOLS = [{"type": "function", "function": {"name": "a_probe", "description": "", "parameters": {}}}]
 
 
 def tiny_chat() -> Json:
@@ -34,9 +36,7 @@ class Template:
         chat = tiny_chat() | fields
         try:
             return bool(self._rig.render(chat) or self._rig.chat(chat))
-        except (ServerGone, Spoiled):
-            raise
-        except LabError:
+        except Refused:
             return False
 
     @cached_property
@@ -46,14 +46,22 @@ class Template:
     @cached_property
     def takes_tools(self) -> bool:
         """Some templates take tools, and silently leave them out."""
-        tools = [{"type": "function", "function": {"name": "a_probe", "description": "", "parameters": {}}}]
-        if not self.accepts(tools=tools):
+        if not self.accepts(tools=_PROBE_TOOLS):
             return False
         plain = tiny_chat()
-        if rendered := self._rig.render(plain | {"tools": tools}):
+        if rendered := self._rig.render(plain | {"tools": _PROBE_TOOLS}):
             return "a_probe" in rendered.text
-        without, with_them = (self._rig.chat(chat).prompt_tokens or 0 for chat in (plain, plain | {"tools": tools}))
-        return with_them > without
+        without, with_them = (self._rig.chat(chat) for chat in (plain, plain | {"tools": _PROBE_TOOLS}))
+        return (with_them.prompt_tokens or 0) > (without.prompt_tokens or 0)
+
+    @cached_property
+    def prints_tools_late(self) -> bool:
+        """llama3.2's template puts tools in the last user turn, and not before the history as most do."""
+        if not self.takes_tools:
+            return False
+        messages = prompts.messages([prompts.nonce(), "an_early_question", prompts.ANSWER, prompts.QUESTION])
+        rendered = self._rig.render({"messages": messages, "tools": _PROBE_TOOLS})
+        return bool(rendered and rendered.text.find("a_probe") > rendered.text.find("an_early_question"))
 
     def chat(self, prompt: Prompt) -> Json:
         # One nonce for each recorded model, since two models share no cache.

@@ -1,42 +1,48 @@
 """An audit done again on the prompts as a server renders them and, in a replay, as it reads them."""
 
-import os
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 
 from tqdm import tqdm
 
-from labutils import environment, prompts, wording
+from labutils import machine, memory, prompts, wording
+from labutils.attempts import alone, with_retries
 from labutils.calibration import count_tokens
 from labutils.clients import ModelInfo, OpenAI
 from labutils.clients.base import Rendered
-from labutils.errors import LabError, Overflow
-from labutils.session import Access, Session, agreed, open_session
+from labutils.consent import agreed
+from labutils.errors import LabError, Overflow, Refused
+from labutils.rig import Rig
+from labutils.session import Access, Session, open_session
 from labutils.traffic import causes, sender
 from labutils.traffic.audit import Audit, Turn
 from labutils.traffic.caches import RecentPrompts, SlotAndShelf
 from labutils.traffic.misses import MissSpotter
 from labutils.traffic.threads import Request
-from labutils.trial import MIN_CONTEXT, Rig, Trial, context_for, with_retries
+from labutils.trial import Trial
 
 Cache = RecentPrompts | SlotAndShelf
 CLOSE = 0.02  # of the prompt
 
 
 def on_server(audit: Audit, access: Access, named: str | None, replay: bool) -> None:
-    with open_session(access) as session:
+    with ExitStack() as stack:
+        session = stack.enter_context(open_session(access))
         model = session.choose("main", named or _recorded_model(audit, session), access.download)
         server = wording.endpoint_name(session.client.server, model)
-        _ask_first(audit, session, model, access, replay)
-        rig = Rig(session.client, session.names["main"], model, MIN_CONTEXT, pinned=replay)
+        _ask_first(session, model, access)
+        rig = Rig(session.client, session.names["main"], model, memory.MIN_CONTEXT, pinned=replay)
+        if replay and session.is_paid(model):
+            rig.allowance = stack.enter_context(access.confirm_cost(_token_limit(audit)))
         renders = rig.render(sender.tiny_chat()) is not None
         if not (renders or replay):
             raise LabError(f"{server} does not show its rendered prompts. Add --replay, or leave --host out.")
         trial, new_cache = _prepare(audit, session, rig) if replay else (None, lambda: RecentPrompts(1))
         with tqdm(total=len(audit.turns), unit=" requests", leave=False, disable=None) as bar:
             for requests in audit.recordings:
-                with_retries(lambda: _go_through(audit, requests, rig, trial, new_cache(), bar.update))  # noqa: B023
+                alone(rig, lambda: _go_through(audit, requests, rig, trial, new_cache(), bar.update))  # noqa: B023
         audit.replayed = replay
         audit.layout = f"Prompts are compared as {server} renders them." if renders else audit.layout
         if model.builtin:
@@ -44,7 +50,7 @@ def on_server(audit: Audit, access: Access, named: str | None, replay: bool) -> 
                 "This is the built-in model, a tiny untrained one. Its template, tokens and seconds are not a real "
                 "model's; name yours with --model."
             )
-        if trial and session.is_local(model) and wording.is_busy(trial.watch.stop(), os.cpu_count() or 1):
+        if trial and session.is_local(model) and trial.watch.stop().busy(machine.cores()):
             audit.notices.append("Other programs were busy, so the seconds may be off. Close them and replay again.")
         if both := [
             turn for turn in audit.turns if replay and None not in (turn.cached_predicted, turn.cached_reported)
@@ -65,14 +71,18 @@ def _recorded_model(audit: Audit, session: Session) -> str | None:
     return name if name and session.client.model_info(name) else None
 
 
-def _ask_first(audit: Audit, session: Session, model: ModelInfo, access: Access, replay: bool) -> None:
+def _ask_first(session: Session, model: ModelInfo, access: Access) -> None:
     if not session.is_local(model):
         whither = "Ollama's cloud" if model.cloud else session.client.http.endpoint.hostname
         print(f"This sends the recorded prompts, with any code and files in them, to {whither}.", file=sys.stderr)
         if not (access.yes or agreed("Send them?")):
             raise LabError("No prompt was sent. Add --yes to go ahead, or use a server on this machine.")
-    if replay and session.is_paid(model):
-        access.confirm_cost(sum(turn.prompt_tokens for turn in audit.turns) * 4 // 3 + 4_000)
+
+
+def _token_limit(audit: Audit) -> int:
+    """A request is let through only if there is room for a token in each of its bytes, hence the last term."""
+    largest = max(request.prompt.size for requests in audit.recordings for request in requests)
+    return sum(turn.prompt_tokens for turn in audit.turns) * 4 // 3 + 4_000 + 2 * largest
 
 
 def _prepare(audit: Audit, session: Session, rig: Rig) -> tuple[Trial, Callable[[], Cache]]:
@@ -83,10 +93,10 @@ def _prepare(audit: Audit, session: Session, rig: Rig) -> tuple[Trial, Callable[
     sample = "".join(text[at : at + 25] for at in range(0, len(text), max(25, len(text) // 20)))
     counted = with_retries(lambda: rig.chat([prompts.nonce() + sample, prompts.QUESTION])).prompt_tokens or 0
     tokens = round(largest.size * (counted - calibration.sizer.smallest) / max(1, len(sample.encode())))
-    limit, cause = environment.prompt_limit(session, "main", rig.model, round(1.3 * tokens) + 512)
+    limit, cause = memory.fit_prompt(rig.model, session.room(rig.model), round(1.3 * tokens) + 512)
     if limit < 0.7 * tokens:
         raise LabError(f"The longest prompt, about {tokens:,} tokens, does not fit {rig.model.name}: {cause}.")
-    rig.context = context_for(limit, rig.model)
+    rig.context = memory.context_for(limit, rig.model)
     trial = Trial(rig, calibration)
 
     def returns_to_a_hit() -> bool:
@@ -118,6 +128,8 @@ def _go_through(
             if trial:
                 sample = trial.send("replay", template.chat(request.prompt), tokens, 0)
                 turn.take(sample.reply, streamed=True)
+                if rig.model.engine == "mlx":  # its timer leaves out the work of a hit
+                    turn.seconds = sample.reply.wait_s
                 turn.cached_reported, turn.truncated = sample.cached_reported, False
                 if turn.sized_by == "estimated" and sample.prompt_source == "reported":
                     tokens, turn.sized_by = sample.prompt_tokens, "scaled"
@@ -125,9 +137,7 @@ def _go_through(
                 turn.cached_reported = None
         except Overflow:
             raise LabError(f"Request {turn.index} is longer than the server's context. Give it a larger one.") from None
-        except LabError as error:
-            if type(error) is not LabError:
-                raise
+        except Refused as error:
             raise LabError(f"Request {turn.index} ({turn.file}, line {turn.line}): {error}") from None
         kept = 0.0
         if basis and rendered and (old := held[basis.index]):

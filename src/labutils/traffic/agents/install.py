@@ -11,8 +11,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from labutils import paths, server
+from labutils.consent import agreed
 from labutils.errors import LabError
-from labutils.session import agreed
 from labutils.traffic.agents.description import Agent, fill
 
 NPM_TIMEOUT_S = 3600

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from labutils.errors import LabError
+from labutils.machine import PSUTIL_ERRORS
 
 # Later rules win. Names resolve through a socket and a Mach service of mDNSResponder: both are closed.
 _MAC_PROFILE = """\
@@ -52,7 +53,7 @@ def scratch_folder() -> Iterator[Path]:
 def _end_processes_of(home: Path) -> None:
     """A daemon leaves its process group, but keeps the home that we gave it and nothing else has."""
     for process in psutil.process_iter():
-        with suppress(psutil.Error, OSError):
+        with suppress(*PSUTIL_ERRORS):
             if process.environ().get("HOME") == str(home):
                 process.kill()
 

@@ -1,0 +1,316 @@
+"""Decides which notebook runs next, and with how many trials, so that a study makes the best of its minutes.
+
+The first pass gives every notebook one trial of each experiment. Later passes add repeats while there is time.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from labutils import disturbance, plan, store
+from labutils.claims import published
+from labutils.dry_run import DryRun, Experiment
+from labutils.errors import LabError
+from labutils.schema import Findings, Manifest, Role, Step
+from labutils.stats import MIN_FOR_INTERVAL, STAGES
+
+NOTEBOOK_START_S = 1.5
+PROBES_SHARE = 1.03
+EARLY_HEADLINES_FROM_S = 90  # in a shorter first pass, nobody waits for the first headlines
+STEP_DOWN = 0.7
+OVERRUN_S = 30  # allowed to the smallest study before it is refused
+
+Parameters = dict[str, Any]
+Plan = dict[str, Parameters]  # by notebook
+_SIZE_NAMES = {"main": "prompt tokens", "depth": "depth in tokens"}
+
+
+class Schedule:
+    def __init__(
+        self,
+        folder: Path,
+        manifest: Manifest,
+        notebooks: Sequence[str],
+        dry_run: Callable[[str, Parameters], DryRun],
+        adds_stages: bool = True,
+    ) -> None:
+        """`dry_run` takes a notebook and its size parameters."""
+        self._folder, self._manifest, self._dry_run, self._adds_stages = folder, manifest, dry_run, adds_stages
+        self.notebooks = list(notebooks)
+        self._dry_runs: dict[tuple[str, str], DryRun] = {}
+        self._waiting = list(notebooks)  # for their first pass in this command
+        self._early: list[str] = []  # of those, the ones that first run their headline alone
+        self._dropped: set[str] = set()
+        self._read_progress()
+
+    # Before the study
+
+    def plan_first_pass(self, budget_s: float) -> None:
+        """Plan the notebooks that have no plan yet. If time is short, cut the dearest extras first, then the sizes."""
+        manifest = self._manifest
+        unplanned = [name for name in self.notebooks if name not in manifest.plan]
+        wanted = dict(manifest.sizes)
+        for name in unplanned:
+            manifest.plan[name] = Step(parameters=self._least(name))
+        while unplanned and self._seconds(self._current()) > budget_s and self._shrink(unplanned, budget_s):
+            pass
+        if unplanned and (least_s := self._seconds(self._current())) > budget_s + OVERRUN_S:
+            raise LabError(
+                f"Even the smallest study needs more time on this server. Give --minutes {int(least_s / 60) + 2} "
+                "or more, or pick notebooks with --only."
+            )
+        for role, size in wanted.items():
+            if manifest.sizes[role] < size:
+                cut = f"{_SIZE_NAMES[role]} from {size:,} to {manifest.sizes[role]:,}"
+                manifest.cuts.append(f"Cut to fit --minutes: {cut}.")
+        for name, parameters in self._allocate(budget_s, first_pass=True).items():
+            if name not in self._finished:
+                manifest.plan[name].parameters = parameters
+        if self._seconds(self._current()) > EARLY_HEADLINES_FROM_S:
+            self._put_headlines_first()
+
+    def estimate(self, budget_s: float) -> Plan:
+        """Note in the manifest how long each notebook should take, and return the parameters that it should reach."""
+        reached = self._allocate(budget_s)
+        so_far: Plan = {}
+        for name in self.notebooks:
+            before_s = self._seconds(so_far)
+            so_far[name] = reached[name]
+            known = not self._found(name, reached[name]).failed
+            self._manifest.plan[name].seconds = round(self._seconds(so_far) - before_s, 1) if known else None
+        return reached
+
+    def most_tokens(self, roles: set[Role]) -> tuple[int, int]:
+        """Return the prompt tokens still to be sent to these endpoints with every repeat, and the longest prompt."""
+        full = {
+            name: self._sizes_of(name)
+            | {count.parameter: count.target(self._manifest) for count in plan.counts(name, self._manifest)}
+            for name in self.notebooks
+        }
+        tokens = sum(experiment.tokens * left for experiment, left in self._left(full) if experiment.role in roles)
+        return tokens, max((self._found(name, full[name]).longest for name in full), default=0)
+
+    # During the study
+
+    def next_pass(self, seconds_left: float) -> tuple[str, Parameters] | None:
+        if self._early:
+            return self._early[0], self._least(self._early[0])
+        if self._waiting:
+            return self._waiting[0], self._with_trials_on_disk(self._current())[self._waiting[0]]
+        current = self._current()
+        more = [(name, given) for name, given in self._allocate(seconds_left).items() if given != current[name]]
+        return min(more, key=lambda choice: not self._is_headline(choice[0]), default=None)
+
+    def first_pass_seconds(self) -> float:
+        """Return the time that the rest of the first pass should take."""
+        return self._seconds(self._current())
+
+    def seconds(self, seconds_left: float) -> float:
+        """Return the time that all that is left should take."""
+        return self._seconds(self._allocate(seconds_left))
+
+    def has_findings(self, name: str) -> bool:
+        return name in self._finished
+
+    def finished(self, name: str, parameters: Parameters) -> None:
+        if name in self._early:
+            self._early.remove(name)
+        else:
+            self._manifest.plan[name].parameters = parameters
+            if name in self._waiting:
+                self._waiting.remove(name)
+        self._read_progress()
+
+    def drop(self, name: str) -> None:
+        self._dropped.add(name)
+        self._early = [other for other in self._early if other != name]
+        self._waiting = [other for other in self._waiting if other != name]
+
+    def step_down(self, name: str) -> tuple[int, int] | None:
+        """Lower the size of this notebook's model, for all that have no findings. Return the old and new size."""
+        role, sizes = plan.role_of(name), self._manifest.sizes
+        lowered, own = dict(sizes), self._sizes_of(name)
+        while any(value >= own[key] for key, value in list(plan.size_parameters(name, lowered).items())[:1]):
+            if lowered[role] <= plan.LEAST_SIZES[role]:
+                return None
+            lowered[role] = max(plan.LEAST_SIZES[role], int(lowered[role] * STEP_DOWN))
+        if not own:
+            return None
+        change = sizes[role], lowered[role]
+        self._resize([other for other in self._waiting if other not in self._finished], role, lowered[role])
+        return change
+
+    def shortfall(self) -> str:
+        """Return a sentence about the trials that there was no time for, or nothing."""
+        lacking = [
+            f"{name} has {given[count.parameter]} of {count.target(self._manifest)} {count.parameter}"
+            for name, given in self._current().items()
+            for count in self._counts(name, given)
+            if given[count.parameter] < count.target(self._manifest)
+        ]
+        if not lacking:
+            return ""
+        return f"Time ran out before all trials: {'; '.join(lacking)}. To add them, continue the run with --minutes."
+
+    # What is known
+
+    def _read_progress(self) -> None:
+        attempts, _ = store.read_trials(self._folder)
+        self._durations: dict[str, list[float]] = defaultdict(list)  # of the trials on disk, by group
+        for key, trial in disturbance.best_attempts(attempts, self._manifest).items():
+            self._durations[key.rpartition("-")[0]].append(trial.duration_s)
+        found = store.read_findings(self._folder)
+        self._finished = {
+            name: findings
+            for name, findings in found.items()
+            if isinstance(findings, Findings) and findings.state == "finished"
+        }
+
+    def _current(self) -> Plan:
+        live = [name for name in self.notebooks if name not in self._dropped]
+        return {name: dict(self._manifest.plan[name].parameters) for name in live}
+
+    def _sizes_of(self, name: str) -> Parameters:
+        if name not in self._manifest.plan:
+            return plan.size_parameters(name, self._manifest.sizes)
+        return self._without_counts(name, self._manifest.plan[name].parameters)
+
+    def _without_counts(self, name: str, parameters: Parameters) -> Parameters:
+        counts = {count.parameter for count in plan.counts(name, self._manifest)}
+        return {key: value for key, value in parameters.items() if key not in counts}
+
+    def _least(self, name: str) -> Parameters:
+        return self._sizes_of(name) | {count.parameter: count.least for count in plan.counts(name, self._manifest)}
+
+    def _found(self, name: str, parameters: Parameters) -> DryRun:
+        sizes = self._without_counts(name, parameters)
+        key = name, repr(sizes)
+        if key not in self._dry_runs:
+            self._dry_runs[key] = self._dry_run(name, sizes)
+        return self._dry_runs[key]
+
+    def _counts(self, name: str, parameters: Parameters) -> list[plan.Count]:
+        """Return the counts that make a difference. On some servers a notebook skips an experiment."""
+        found = self._found(name, parameters)
+        used = {experiment.counted_by for experiment in found.experiments}
+        return [count for count in plan.counts(name, self._manifest) if found.failed or count.parameter in used]
+
+    def _is_headline(self, name: str) -> bool:
+        return any(count.kind == "headline" for count in plan.counts(name, self._manifest))
+
+    def _left(self, planned: Plan) -> list[tuple[Experiment, int]]:
+        """Return each experiment, once even if it is shared, with the number of its trials that are not on disk."""
+        most: dict[str, tuple[Experiment, int]] = {}
+        for name, parameters in planned.items():
+            for experiment in self._found(name, parameters).experiments:
+                left = experiment.count(parameters) - len(self._durations[experiment.group_id])
+                if left > most.get(experiment.group_id, (experiment, 0))[1]:
+                    most[experiment.group_id] = experiment, left
+        return list(most.values())
+
+    def _seconds(self, planned: Plan) -> float:
+        """Return the time to get there from here. An experiment that has run is priced by what it took."""
+        seconds = 0.0
+        for experiment, left in self._left(planned):
+            seconds += PROBES_SHARE * left * median(self._durations[experiment.group_id] or [experiment.seconds])
+        for name, parameters in planned.items():
+            passes = (name in self._early) + (name in self._waiting)
+            passes += parameters != self._manifest.plan[name].parameters
+            subject = self._manifest.subjects[plan.role_of(name)]
+            seconds += passes * (NOTEBOOK_START_S + subject.calibration.load_s)
+        return seconds
+
+    # Sharing out the time
+
+    def _with_trials_on_disk(self, planned: Plan) -> Plan:
+        """Raise each count to the trials that are there already: another notebook's, or an interrupted pass's."""
+        for name, parameters in planned.items():
+            for experiment in self._found(name, parameters).experiments:
+                if experiment.counted_by:
+                    on_disk = len(self._durations[experiment.group_id])
+                    parameters[experiment.counted_by] = max(parameters[experiment.counted_by], on_disk)
+        return planned
+
+    def _allocate(self, seconds: float, first_pass: bool = False) -> Plan:
+        """Grant each wish, in order, for which there is time."""
+        granted = self._with_trials_on_disk(self._current())
+        for name, parameter, count in self._wishes(granted, first_pass):
+            if count > granted[name][parameter]:
+                with_it = copy.deepcopy(granted)
+                with_it[name][parameter] = count
+                if self._seconds(with_it) <= seconds:
+                    granted = with_it
+        return granted
+
+    def _wishes(self, planned: Plan, first_pass: bool) -> Iterator[tuple[str, str, int]]:
+        """Yield a notebook, one of its counts and a value for it, the most valuable first."""
+        counts = [(name, count) for name in planned for count in self._counts(name, planned[name])]
+
+        def seconds_with_one(choice: tuple[str, plan.Count]) -> float:
+            name, count = choice
+            experiments = self._found(name, planned[name]).experiments
+            return sum(experiment.seconds for experiment in experiments if experiment.counted_by == count.parameter)
+
+        for name, count in sorted(counts, key=seconds_with_one):
+            yield name, count.parameter, 1
+        if first_pass:
+            return
+        for kind in ("headline", "side", "sweep"):
+            own = [(name, count) for name, count in counts if count.kind == kind]
+            for repeats in range(2, max((count.target(self._manifest) for _, count in own), default=0) + 1):
+                for name, count in own:
+                    yield name, count.parameter, min(repeats, count.target(self._manifest))
+            for name, count in own:
+                if stage := self._next_stage(name, count.parameter):
+                    yield name, count.parameter, stage
+
+    def _next_stage(self, name: str, parameter: str) -> int | None:
+        """Return the next fixed number of trials, if a verdict that they count towards is still open."""
+        done = self._manifest.plan[name].parameters[parameter]
+        if not self._adds_stages or done < MIN_FOR_INTERVAL or name not in self._finished:
+            return None
+        claims = published().claims
+        outcomes = self._finished[name].claims.values()
+        if not any(outcome.undecided and claims[outcome.id].counted_by == parameter for outcome in outcomes):
+            return None
+        return next_stage(done)
+
+    def _put_headlines_first(self) -> None:
+        fresh = [name for name in self._waiting if name not in self._finished]
+        current = self._current()
+        self._early = [name for name in fresh if self._is_headline(name) and current[name] != self._least(name)]
+        self._waiting.sort(key=lambda name: not (name == plan.DEEP or self._is_headline(name)) or name in self._early)
+
+    def _shrink(self, names: list[str], budget_s: float) -> bool:
+        """Lower the size of the model whose notebooks cost most. Return False if none can go lower."""
+        sizes, current = self._manifest.sizes, self._current()
+        costs = {
+            role: self._seconds({name: current[name] for name in names if plan.role_of(name) == role})
+            for role in sizes
+            if sizes[role] > plan.LEAST_SIZES[role]
+        }
+        if not any(costs.values()):
+            return False
+        role = max(costs, key=costs.__getitem__)
+        allowed_s = max(costs[role] - (self._seconds(current) - budget_s), budget_s / 4, 0)
+        # Time grows at most with the square of the size, so this never cuts too far.
+        factor = min(0.9, max(0.3, (allowed_s / costs[role]) ** 0.5))
+        self._resize(names, role, max(plan.LEAST_SIZES[role], int(sizes[role] * factor)))
+        return True
+
+    def _resize(self, names: Sequence[str], role: Role, size: int) -> None:
+        self._manifest.sizes[role] = size
+        for name in names:
+            self._manifest.plan[name].parameters |= plan.size_parameters(name, self._manifest.sizes)
+
+
+def next_stage(done: int) -> int | None:
+    """A stage adds at least half again, since a look after only a few more trials would cost more than it can show."""
+    return next((stage for stage in STAGES if stage >= 1.5 * done), None)
+
+
+def describe(parameters: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in parameters.items())
