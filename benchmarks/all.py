@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 SPEED = ["interfaces", "audit", "proxy", "traces", "notebooks", "depth"]
-ON_REQUEST = ["replay", "check", "what_if", "inference", "faults"]
+ON_REQUEST = ["replay", "check", "what_if", "inference", "faults", "llama_server", "noise", "second_client"]
 
 names = " ".join(sys.argv[1:]).replace(",", " ").split() or SPEED
 if unknown := set(names) - {*SPEED, *ON_REQUEST}:

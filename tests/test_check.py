@@ -72,7 +72,7 @@ def test_a_paid_endpoint_gets_no_prompt_without_consent_and_no_more_than_was_ann
         refused = labutils(*arguments, cwd=tmp_path, env={"KEY": "sk-secret"}, expect=1)
         assert not sent and "--yes" in refused.stderr
         labutils(*arguments, "--yes", cwd=tmp_path, env={"KEY": "sk-secret"})
-    announced = int((refused.stdout + refused.stderr).partition("about ")[2].split()[0].replace(",", ""))
+    announced = int((refused.stdout + refused.stderr).partition("At most ")[2].split()[0].replace(",", ""))
     assert 0 < sum(sent) <= announced
 
 

@@ -8,11 +8,12 @@ import pytest
 from labutils.calibration import count_tokens
 from labutils.clients import Endpoint, connect
 from labutils.clients.endpoint import parse_host
-from labutils.clients.ollama import kv_bytes_per_token
+from labutils.clients.architecture import kv_bytes_per_token
 from labutils.clients.usage import numeric_fields, read_reply
 from labutils.errors import LabError
 from labutils.prompts import QUESTION
-from labutils.trial import Rig, Trial
+from labutils.rig import Rig
+from labutils.trial import Trial
 from labutils.visibility import count_as_sent
 from support import fakes
 from support.data import shared

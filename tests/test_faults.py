@@ -86,7 +86,7 @@ def test_a_busy_server_restarts_the_trial_with_a_new_nonce(ollama, tmp_path):
     with fakes.serving(answer) as shim:
         study(shim, tmp_path, "--only", "speedup", "--repeats", "1")
     assert [len(list(same)) for _, same in itertools.groupby(prompts)] == [2, 2]
-    assert len(load_run(tmp_path / "run").experiment("cold_then_warm")) == 2
+    assert len(load_run(tmp_path / "run").experiment("cases_a_to_e")) == 2
 
 
 def test_after_sigkill_nothing_is_left_running_and_the_study_continues(tmp_path):
@@ -216,6 +216,6 @@ def test_a_busy_machine_is_never_reported_as_clean(ollama, tmp_path):
         for hog in hogs:
             hog.kill()
             hog.wait()
-    assert load_run(tmp_path / "run").experiment("cold_then_warm").disturbed.all()
+    assert load_run(tmp_path / "run").experiment("cases_a_to_e").disturbed.all()
     assert "other programs were busy" in " ".join(claims_of(tmp_path / "run")["speedup"]["notes"])
     assert "other programs were busy" in pages_of(tmp_path / "run/report.pdf")[0]

@@ -1,23 +1,19 @@
-"""Statistics, verdicts, prompts, the cost model and the plan."""
+"""Statistics, verdicts, prompts and the cost model."""
 
 import random
-from types import SimpleNamespace
 
 import numpy as np
-import papermill
 import pytest
 import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
-from labutils import claims, environment, machine, notebooks, plan, prompts, whatif
-from labutils.clients import ModelInfo
+from labutils import claims, prompts, whatif
 from labutils.cost import CostModel
 from labutils.errors import LabError
 from labutils.fingerprint import fingerprint
 from labutils.privacy import scrub
-from labutils.schema import Calibration
-from labutils.stats import contrast, estimate, written
+from labutils.stats import STAGES, contrast, estimate, written
 
 SIZER = prompts.Sizer(smallest=30, per_message=5, per_word=1, per_character=0.6)
 COST = CostModel(a=0.04, b=2e-3, c=3e-8, d=1e-6, longest=13_220)  # about the article's machine
@@ -33,6 +29,8 @@ def test_the_interval_is_the_narrowest_that_covers_95_percent(n):
     assert result.low + result.high == n - 1
     if n < 6:
         assert (result.low, result.spread) == (0, "range" if n > 1 else "single value")
+    elif n in STAGES:
+        assert coverage(result.low + 1) >= 0.95 > coverage(result.low + 2)
     else:
         assert coverage(result.low) >= 0.95 > coverage(result.low + 1)
 
@@ -138,49 +136,6 @@ def test_the_presets_are_the_articles_cases():
     assert list(early.turn[early.broken]) == [2] and list(late.turn[late.broken]) == [200]
     assert late.predicted_s.iloc[-1] == pytest.approx(COST.seconds(0, 82_690))
     assert list(late.extrapolated) == list(late.prompt_tokens > 13_220)
-
-
-def planned(minutes):
-    calibration = Calibration(sizer=SIZER, counts_new_only=False, reports_cached=False, has_timer=True, cost=COST)
-    return plan.make_plan(list(plan.WORK), plan.Scale(), dict.fromkeys(["main", "depth"], calibration), 60 * minutes)
-
-
-@given(st.integers(3, 150))
-def test_the_plan_fits_and_cuts_sweeps_then_repeats_then_sizes(minutes):
-    steps, cuts = planned(minutes)
-    speedup = steps["01_speedup"].parameters
-    assert sum(step.seconds for step in steps.values()) <= 60 * minutes
-    smaller = speedup["tokens"] < plan.TOKENS or steps["03_depth"].parameters["depth"] < plan.DEPTH
-    assert not smaller or speedup["repeats"] == 1
-    assert speedup["repeats"] == plan.REPEATS or speedup["sweep_repeats"] == speedup["side_repeats"] == 0
-    assert bool(cuts) == (speedup["sweep_repeats"] < 3)
-
-
-def test_a_notebooks_defaults_are_the_uncut_plan():
-    steps, _ = planned(1000)
-    for name, file in notebooks.discover().items():
-        if name in steps:
-            defaults = papermill.inspect_notebook(file)
-            assert {key: int(defaults[key]["default"]) for key in steps[name].parameters} == {
-                key: 3 if (name, key) == ("06_energy", "repeats") else value  # 1 with no meter
-                for key, value in steps[name].parameters.items()
-            }
-
-
-def test_a_budget_that_nothing_fits_is_refused():
-    with pytest.raises(LabError, match="--minutes"):
-        planned(0.1)
-
-
-@given(st.integers(5, 40))
-def test_prompts_are_held_to_the_free_memory(free_gib):
-    qwen = ModelInfo(
-        name="q", context=262_144, weights_bytes=2_500_000_000, kv_bytes_per_token=147_456, stores_prompts=True
-    )
-    session = SimpleNamespace(spare_memory=lambda *_: free_gib * machine.GIB)
-    limit, cause = environment.prompt_limit(session, "depth", qwen, 130_000)
-    assert machine.memory_needed(qwen, limit) <= free_gib * machine.GIB
-    assert (limit == 130_000) == (free_gib >= 30) == (not cause)  # 18 for the cache, 8 stored, 2.3 of weights
 
 
 def test_a_trials_key_follows_its_code_and_what_it_names():

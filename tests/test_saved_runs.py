@@ -41,7 +41,7 @@ def test_a_zip_opens_as_its_folder_does_and_nothing_is_unpacked(run_copy, tmp_pa
 
 def drop_line(text):
     return "".join(
-        line for line in text.splitlines(keepends=True) if '"cold_then_warm"' not in line or '"repeat":0' in line
+        line for line in text.splitlines(keepends=True) if '"cases_a_to_e"' not in line or '"repeat":0' in line
     )
 
 
@@ -49,9 +49,9 @@ DAMAGE = {
     "a lost line": ("trials.jsonl", drop_line),
     "an edited number": (
         "trials.jsonl",
-        lambda text: re.sub(r'("cold_then_warm".*?"A: cold".*?"prefill_s":)', r"\g<1>9", text, count=1),
+        lambda text: re.sub(r'("cases_a_to_e".*?"A: cold".*?"prefill_s":)', r"\g<1>9", text, count=1),
     ),
-    "a cut-off file": ("trials.jsonl", lambda text: text[: text.rindex('"cold_then_warm"')]),
+    "a cut-off file": ("trials.jsonl", lambda text: text[: text.rindex('"cases_a_to_e"')]),
     "no trials": ("trials.jsonl", None),
     "cut-off findings": ("findings/01_speedup.json", lambda text: text[:100]),
     "an edited finding": ("findings/01_speedup.json", lambda text: text.replace('"measured": ', '"measured": 9', 1)),
@@ -67,7 +67,7 @@ def test_damage_is_named_and_never_changes_a_number(run_copy, capsys, damage):
     file.write_text(change(file.read_text())) if change else file.unlink()
     run = load_run(run_copy)
     assert "01_speedup is missing" in capsys.readouterr().out
-    assert run.outcomes["speedup"].verdict == "not_measured" and "cold_then_warm" not in set(run.samples.experiment)
+    assert run.outcomes["speedup"].verdict == "not_measured" and "cases_a_to_e" not in set(run.samples.experiment)
     assert all(outcome.measured in (None, whole.outcomes[name].measured) for name, outcome in run.outcomes.items())
 
 
@@ -79,8 +79,8 @@ def test_line_endings_and_blank_lines_change_nothing(run_copy):
 
 
 def test_a_newer_format_or_no_manifest_is_refused(run_copy):
-    (run_copy / "run.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(LabError, match=r"format 2.*Upgrade"):
+    (run_copy / "run.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(LabError, match=r"format 3.*Upgrade"):
         load_run(run_copy)
     (run_copy / "run.json").unlink()
     with pytest.raises(LabError, match=r"no run\.json"):

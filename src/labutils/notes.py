@@ -12,7 +12,7 @@ from labutils import claims, disturbance, paths, plots, store, tidy, wording
 from labutils.calibration import expected_seconds
 from labutils.errors import LabError
 from labutils.schema import Block, Findings, Role, TrialRecord
-from labutils.stats import Estimate, estimate
+from labutils.stats import SHORTEST_TIMED_S, Estimate, estimate
 
 
 class Notes:
@@ -59,7 +59,7 @@ class Notes:
             cold_s = expected_seconds(self.calibration, 0, tokens)
             if not self.calibration.time_speaks(cold_s):
                 void = wording.TIME_IS_SILENT
-            elif cold_s < wording.SHORTEST_TIMED_S:
+            elif cold_s < SHORTEST_TIMED_S:
                 void = wording.TOO_QUICK
         outcome = claims.judge(
             claim_id,

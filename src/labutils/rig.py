@@ -32,6 +32,7 @@ class Rig:
     allowance: Allowance | None = None
     lookout: Lookout | None = None
     calm_patience_s: float = CALM_PATIENCE_S
+    redoing_helps: bool = True  # False after every attempt at a trial was disturbed, until one is not
 
     @property
     def _context_asked(self) -> int | None:

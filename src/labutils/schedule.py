@@ -145,15 +145,19 @@ class Schedule:
 
     def shortfall(self) -> str:
         """Return a sentence about the trials that there was no time for, or nothing."""
-        lacking = [
-            f"{name} has {given[count.parameter]} of {count.target(self._manifest)} {count.parameter}"
-            for name, given in self._current().items()
-            for count in self._counts(name, given)
-            if given[count.parameter] < count.target(self._manifest)
-        ]
-        if not lacking:
-            return ""
-        return f"Time ran out before all trials: {'; '.join(lacking)}. To add them, continue the run with --minutes."
+        headlines, others = [], set()
+        for name, given in self._current().items():
+            for count in self._counts(name, given):
+                done, target = given[count.parameter], count.target(self._manifest)
+                if done < target and count.kind == "headline":
+                    headlines.append(f"the headline of {name} has {done} of its {target} trials")
+                elif done < target:
+                    others.add(name[:2])
+        if others:
+            headlines.append(f"sweeps or side experiments have fewer trials in notebooks {', '.join(sorted(others))}")
+        return (
+            f"Time ran out: {'; '.join(headlines)}. To add them, continue the run with --minutes." if headlines else ""
+        )
 
     # What is known
 

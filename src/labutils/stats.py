@@ -8,6 +8,7 @@ from statistics import median
 import msgspec
 
 CLEAR_HIT = 2  # times faster than cold; the speedup claim's own threshold
+SHORTEST_TIMED_S = 0.02  # a quicker read is lost in the clock's jitter
 MIN_FOR_INTERVAL = 6  # with fewer values, even the whole range holds the median less than 95% of the time
 # While a verdict is open, a study adds trials up to these counts. Each further look is a further chance of
 # error, so the interval is one rank wider here, which keeps the chance over all looks under 5%.

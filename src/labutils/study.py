@@ -261,7 +261,10 @@ def _calibrate(manifest: Manifest, session: Session, links: dict[Role, Link], bu
         print(f"Calibrating {' and '.join(dict.fromkeys(links[role].model.name for role in new))} ...", flush=True)
     for role in new:
         session.keep_only(role)
-        environment.add_subject(manifest, role, links[role], manifest.sizes[role], min(ENOUGH_S, budget_s / 150))
+        enough_s = min(ENOUGH_S, budget_s / 150)
+        if role == "depth":  # its estimate reaches ten times as far beyond the longest read
+            enough_s *= 3
+        environment.add_subject(manifest, role, links[role], manifest.sizes[role], enough_s)
 
 
 def _how_to_continue(folder: Path) -> str:

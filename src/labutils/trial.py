@@ -12,7 +12,7 @@ from labutils.errors import LabError, Spoiled, Swapping, Truncated
 from labutils.memory import largest_prompt
 from labutils.rig import Rig
 from labutils.schema import Calibration, Sample, Tag
-from labutils.stats import CLEAR_HIT
+from labutils.stats import CLEAR_HIT, SHORTEST_TIMED_S
 from labutils.watch import SWAP_LIMIT_BYTES, Conditions, Watch, busy_limit, cores_used
 
 __all__ = ["HOSTED_PAUSE_S", "Trial", "largest_prompt", "truncated"]
@@ -124,7 +124,7 @@ class Trial:
         while len(hits) < HITS and sum(hit.reply.total_s for hit in hits) < HITS_S:
             hit = self.ask(case, *texts)
             hit.tags = dict(tags)
-            if CLEAR_HIT * self._calibration.seconds(hit.reply) > slowest_s:
+            if SHORTEST_TIMED_S < slowest_s < CLEAR_HIT * self._calibration.seconds(hit.reply):
                 self._missed_a_hit = True
             if not self.leave_out_if_disturbed(hit):
                 hits.append(hit)
@@ -132,7 +132,9 @@ class Trial:
 
     def leave_out_if_disturbed(self, sample: Sample) -> bool:
         """Return True if other programs were busy during this request and are calm now, so that it can be redone."""
-        if not self.rig.local or _cores_used([sample]) <= busy_limit(machine.cores()):
+        if not (self.rig.local and self.rig.redoing_helps) or self.rig.allowance:
+            return False
+        if _cores_used([sample]) <= busy_limit(machine.cores()):
             return False
         if all(earlier.left_out for earlier in self.samples[-1 - LEFT_OUT_IN_A_ROW : -1]):
             return False

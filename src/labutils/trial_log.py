@@ -58,12 +58,14 @@ class TrialLog:
     def measure(self, task: Task, rig: Rig, manifest: Manifest, spare_until: float) -> TrialRecord:
         """Measure the trial if it is missing, and again while it is disturbed and time is left before `spare_until`."""
         best = self.best(task.key, manifest)
-        for _ in range(ATTEMPTS):
-            if best and not _worth_another_attempt(best, rig, manifest, spare_until):
-                break
+        attempts = 0
+        while best is None or (attempts < ATTEMPTS and _worth_another_attempt(best, rig, manifest, spare_until)):
             self._attempt_without_swapping(task, rig, manifest)
-            best = self.best(task.key, manifest)
-        assert best is not None
+            best, attempts = self.best(task.key, manifest), attempts + 1
+        if not disturbance.causes(best, manifest):
+            rig.redoing_helps = True
+        elif attempts == ATTEMPTS:  # as with a server in a virtual machine, whose own work passes for another program's
+            rig.redoing_helps = False
         return best
 
     def probe_if_due(self, notebook: str, role: Role, rig: Rig, manifest: Manifest, longest: int) -> None:
@@ -116,7 +118,7 @@ class TrialLog:
 
 def _worth_another_attempt(attempt: TrialRecord, rig: Rig, manifest: Manifest, spare_until: float) -> bool:
     causes = disturbance.causes(attempt, manifest)
-    if not causes or rig.allowance or time.time() + attempt.duration_s > spare_until:
+    if not (causes and rig.redoing_helps) or rig.allowance or time.time() + attempt.duration_s > spare_until:
         return False
     if disturbance.ON_BATTERY in causes and machine.on_battery():
         return False

@@ -17,7 +17,6 @@ HOSTED_RULES = (
 NO_HIT = "The cache gave no clear hit in this run, so there was nothing to lose."
 TIME_IS_SILENT = "The server has no prefill timer, and its wait hardly depends on the prompt, so this cannot be told."
 TOO_QUICK = "Reads this short are lost in the clock's jitter. Give a larger --tokens or --minutes."
-SHORTEST_TIMED_S = 0.02
 SERVER_NAMES = {
     "ollama": "Ollama",
     "ollama-v1": "Ollama (through /v1)",
