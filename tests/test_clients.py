@@ -7,8 +7,8 @@ import pytest
 
 from labutils.calibration import count_tokens
 from labutils.clients import Endpoint, connect
-from labutils.clients.endpoint import parse_host
 from labutils.clients.architecture import kv_bytes_per_token
+from labutils.clients.endpoint import parse_host
 from labutils.clients.usage import numeric_fields, read_reply
 from labutils.errors import LabError
 from labutils.prompts import QUESTION

@@ -20,7 +20,7 @@ from labutils.words import WORDS
 LONGEST_READ = 32_768
 ENOUGH_S = 2.0  # no longer read follows one that took this long
 PROBE_S = 0.2
-CURVE_SHOWS_S = 0.3
+CURVE_SHOWS_S = 0.25
 
 
 def count_tokens(rig: Rig, article: bool = True) -> Calibration:
@@ -71,17 +71,18 @@ def calibrate(rig: Rig, enough_s: float = ENOUGH_S) -> Calibration:
     calibration = count_tokens(rig)
     trial = Trial(rig, calibration)
     limit = min(LONGEST_READ, largest_prompt(rig.context))
-    tokens, previous_s = 512, float("inf")
+    tokens, taken = 512, []
     while True:
         system = trial.fresh_prompt(tokens)
         cold = trial.ask("calibration", system, QUESTION)
         if trial.leave_out_if_disturbed(cold):
             continue
-        taken_s = cold.reply.total_s
-        curve_shows = taken_s > max(CURVE_SHOWS_S, 3 * previous_s)  # the quadratic term already outweighs the rest
-        if tokens == limit or taken_s > enough_s or curve_shows:
+        taken.append(cold.reply.total_s)
+        # Four times the tokens in over eight times as long: the quadratic term already outweighs the rest.
+        curve_shows = len(taken) > 2 and taken[-1] > max(CURVE_SHOWS_S, 8 * taken[-3])
+        if tokens == limit or taken[-1] > enough_s or curve_shows:
             break
-        tokens, previous_s = min(limit, 2 * tokens), taken_s
+        tokens = min(limit, 2 * tokens)
     hit = trial.ask("calibration", system, QUESTION).reply
 
     ladder = [sample.reply for sample in trial.samples[:-1] if not (sample.warmup or sample.left_out)]

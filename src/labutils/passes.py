@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from labutils import notebooks, plan, store
+from labutils import plan, store
 from labutils.errors import AllowanceSpent, DiskFull, LabError, OtherClient, ServerGone, Swapping, Truncated
+from labutils.kernel import Kernel
 from labutils.links import Handover, Link
 from labutils.privacy import scrub
 from labutils.progress import duration, ticking
@@ -27,7 +28,7 @@ class Passes:
     schedule: Schedule
     session: Session
     links: dict[Role, Link]
-    kernel: notebooks.Kernel
+    kernel: Kernel
     files: Mapping[str, Path]
     own_data: Mapping[str, Parameters]  # by notebook, the parameters that the run folder does not keep
     deadline: float

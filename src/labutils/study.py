@@ -15,6 +15,7 @@ from labutils import energy, environment, machine, memory, notebooks, paths, pla
 from labutils.calibration import ENOUGH_S
 from labutils.clients import ModelInfo, Ollama
 from labutils.errors import DiskFull, LabError
+from labutils.kernel import Kernel
 from labutils.links import Link, other_links
 from labutils.models import BUILTIN, DEFAULT_MODELS
 from labutils.progress import duration
@@ -104,7 +105,7 @@ class _Study:
             budget_s = self._budget_s(manifest)
             deadline = time.time() + budget_s
             _calibrate(manifest, session, links, budget_s)
-            kernel = stack.enter_context(notebooks.Kernel())  # it starts while we plan, when nothing is timed
+            kernel = stack.enter_context(Kernel())  # it starts while we plan, when nothing is timed
             from labutils.passes import Passes
 
             schedule = self._schedule(manifest, links, names, adds_stages=not paid)
