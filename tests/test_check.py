@@ -8,7 +8,7 @@ import pytest
 
 from labutils import load_run
 from support import fakes, servers
-from support.commands import SMALL, claims_of, labutils, pages_of
+from support.commands import SMALL, claims_of, labutils, pages_of, write_notebook
 
 
 def check(url, tmp_path, *more, **options):
@@ -74,6 +74,52 @@ def test_a_paid_endpoint_gets_no_prompt_without_consent_and_no_more_than_was_ann
         labutils(*arguments, "--yes", cwd=tmp_path, env={"KEY": "sk-secret"})
     announced = int((refused.stdout + refused.stderr).partition("At most ")[2].split()[0].replace(",", ""))
     assert 0 < sum(sent) <= announced
+
+
+GREEDY = """
+from labutils import open_run
+
+run = open_run("20_greedy", "Greedy", run_dir, longest=2_000)
+
+
+def sends_more_than_its_dry_run(trial):
+    while "timings.prompt_n" in trial.ask("cold", trial.fresh_prompt(2_000), "say good").reply.fields:
+        pass
+
+
+run.measure(sends_more_than_its_dry_run, 1)
+"""
+
+
+def test_the_announced_limit_holds_even_for_a_notebook_that_defeats_the_estimate(tmp_path):
+    sent = []
+
+    def answer(request):
+        if not request.chat:
+            return fakes.hosted("someone", None)(request)
+        sent.append(fakes.Cache().read(request.chat)[0])
+        finish = {"choices": [{"delta": {"content": "OK"}, "finish_reason": "length"}]}
+        return 200, fakes.events(finish | {"timings": {"prompt_n": sent[-1], "cache_n": 0}})
+
+    write_notebook(tmp_path, "20_greedy", GREEDY)
+    with fakes.serving(answer) as url:
+        arguments = ["--host", url, "--api-key-env", "KEY", "--yes", "--only", "greedy"]
+        done = labutils("study", *arguments, cwd=tmp_path, env={"KEY": "sk-secret"}, expect=1)
+    announced = int(done.stdout.partition("At most ")[2].split()[0].replace(",", ""))
+    assert "that you agreed to" in done.stderr and 0.8 * announced < sum(sent) <= announced
+
+
+@pytest.mark.parametrize(("cached_from", "verdict"), [(4_096, "working"), (10**9, "cannot_tell")])
+def test_a_hosted_api_that_caches_only_long_or_marked_prompts_is_not_called_broken(tmp_path, cached_from, verdict):
+    def usage(total, cached):
+        return {
+            "prompt_tokens": total,
+            "prompt_tokens_details": {"cached_tokens": cached if total >= cached_from else 0},
+        }
+
+    with fakes.serving(fakes.hosted("someone", usage)) as url:
+        result = check(url, tmp_path, "--api-key-env", "KEY", "--yes", env={"KEY": "sk-secret"})
+    assert result["verdict"] == verdict and ("cache_control" in result["reason"]) == (verdict == "cannot_tell")
 
 
 def test_listed_servers_answer_their_own_claims(ollama, tmp_path):

@@ -4,10 +4,11 @@ import json
 import tarfile
 
 import pytest
+import requests
 
 from labutils.calibration import count_tokens
 from labutils.clients import Endpoint, connect
-from labutils.clients.architecture import kv_bytes_per_token
+from labutils.clients.architecture import is_stepped, kv_bytes_per_token
 from labutils.clients.endpoint import parse_host
 from labutils.clients.usage import numeric_fields, read_reply
 from labutils.errors import LabError
@@ -17,6 +18,7 @@ from labutils.trial import Trial
 from labutils.visibility import count_as_sent
 from support import fakes
 from support.data import shared
+from support.mac import M5_64GB, simulated_mac
 
 HELLO = {"messages": [{"role": "user", "content": "hello"}]}
 
@@ -200,3 +202,37 @@ def test_kv_cache_sizes():
     hybrid = {"block_count": 24, "attention.head_count_kv": [0, 0, 0, 2] * 6, "attention.key_length": 256}
     assert kv_bytes_per_token(hybrid) == 12 * 1024
     assert kv_bytes_per_token({}) is None
+    nested = {"family": "qwen3_5", "block_count": 32}  # safetensors: no heads, and no word of its layers' kinds
+    assert kv_bytes_per_token(nested) == 32 * 1024 and is_stepped(nested) and not is_stepped(qwen | {"family": "qwen3"})
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        "Unsupported parameter: 'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead.",
+        "Invalid 'max_output_tokens': integer below minimum value. Expected a value >= 16, but got 1 instead.",
+    ],
+)
+def test_a_model_that_refuses_one_token_is_asked_for_sixteen(said):
+    usual, refused = fakes.hosted("openai", fakes.deepseek_usage), []
+
+    def answer(request):
+        if (chat := request.chat) and ("temperature" in chat or chat.get("max_completion_tokens", 0) < 16):
+            refused.append(chat)
+            return 400, {"error": {"message": said}}
+        return usual(request)
+
+    _, cold, again = cold_and_repeated(answer)
+    assert len(refused) == 1 and (cold.prompt_tokens, again.cached_reported) == (1000, 999)
+
+
+def test_of_two_builds_under_one_name_the_one_that_runs_is_described_and_unloaded(tmp_path):
+    with simulated_mac(tmp_path, M5_64GB) as mac:
+        client = connect(Endpoint(mac.url))
+        mac.preload("qwen3.5:9b")
+        (loaded,) = requests.get(f"{mac.url}/api/ps").json()["models"]
+        assert client.model_info("qwen3.5:9b").digest == loaded["digest"] and client.installed_models() == [
+            "qwen3.5:9b"
+        ]
+        client.unload("qwen3.5:9b")
+        assert client.running_models() == []

@@ -7,7 +7,6 @@ import pty
 import secrets
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import psutil
@@ -16,6 +15,7 @@ import pytest
 from labutils import load_run, server
 from support import fakes, servers
 from support.commands import PRIVATE, SMALL, all_gone, claims_of, labutils, pages_of, start, wait_for
+from support.neighbours import bursts
 
 
 def study(host, tmp_path, *more, expect=0):
@@ -85,8 +85,9 @@ def test_a_busy_server_restarts_the_trial_with_a_new_nonce(ollama, tmp_path):
 
     with fakes.serving(answer) as shim:
         study(shim, tmp_path, "--only", "speedup", "--repeats", "1")
-    assert [len(list(same)) for _, same in itertools.groupby(prompts)] == [2, 2]
-    assert len(load_run(tmp_path / "run").experiment("cases_a_to_e")) == 2
+    first, again, *_ = (len(list(same)) for _, same in itertools.groupby(prompts))
+    assert first == 2 < again
+    assert (load_run(tmp_path / "run").experiment("cases_a_to_e").case == "A: cold").sum() == 1
 
 
 def test_after_sigkill_nothing_is_left_running_and_the_study_continues(tmp_path):
@@ -209,13 +210,12 @@ def test_a_default_model_is_downloaded_only_on_the_users_word(ollama, tmp_path, 
 
 
 def test_a_busy_machine_is_never_reported_as_clean(ollama, tmp_path):
-    hogs = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(-(-os.cpu_count() // 2))]
-    try:
-        study(ollama, tmp_path, "--only", "speedup", "--tokens", "8000", "--repeats", "1")
-    finally:
-        for hog in hogs:
-            hog.kill()
-            hog.wait()
+    with bursts(busy_s=600, period_s=600):
+        study(ollama, tmp_path, "--only", "speedup", "--tokens", "6000", "--repeats", "1")
     assert load_run(tmp_path / "run").experiment("cases_a_to_e").disturbed.all()
     assert "other programs were busy" in " ".join(claims_of(tmp_path / "run")["speedup"]["notes"])
     assert "other programs were busy" in pages_of(tmp_path / "run/report.pdf")[0]
+
+    study(ollama, tmp_path, "--only", "speedup", "--tokens", "6000", "--repeats", "1")  # now that it is calm
+    run = load_run(tmp_path / "run")
+    assert not run.experiment("cases_a_to_e").disturbed.any() and "cases_a_to_e" in set(run.left_out.experiment)

@@ -6,10 +6,11 @@ import shutil
 import zipfile
 
 import pandas as pd
+import papermill
 import pytest
 from matplotlib import pyplot
 
-from labutils import compare, load_run, plots, tidy
+from labutils import compare, load_run, paths, plots, tidy
 from labutils.errors import LabError
 from labutils.traffic.audit import audit
 from support.commands import claims_of, labutils, pages_of
@@ -67,7 +68,7 @@ def test_damage_is_named_and_never_changes_a_number(run_copy, capsys, damage):
     file.write_text(change(file.read_text())) if change else file.unlink()
     run = load_run(run_copy)
     assert "01_speedup is missing" in capsys.readouterr().out
-    assert run.outcomes["speedup"].verdict == "not_measured" and "cases_a_to_e" not in set(run.samples.experiment)
+    assert run.outcomes["speedup"].verdict == "not_measured" and "lengths_swept" not in set(run.samples.experiment)
     assert all(outcome.measured in (None, whole.outcomes[name].measured) for name, outcome in run.outcomes.items())
 
 
@@ -107,6 +108,17 @@ def test_a_run_of_format_1_opens_whole():
         )
 
 
+def test_the_executed_notebooks_of_format_1_replay_with_no_server(tmp_path):
+    run = shutil.copytree(REFERENCE, tmp_path / "run")
+    assert load_run(run).manifest.format == 1
+    paths.use_this_python()
+    for name in ["01_speedup", "03_depth"]:
+        papermill.execute_notebook(run / f"notebooks/{name}.ipynb", None, cwd=run / "notebooks", progress_bar=False)
+    replayed = load_run(run).outcomes
+    for name in ["speedup", "depth-128k"]:
+        assert replayed[name].measured == claims_of(REFERENCE)[name]["measured"]
+
+
 def test_a_recording_of_format_1_opens_whole():
     """This file is frozen too."""
     found = audit([ROOT / "tests/data/recording-1.jsonl"])
@@ -126,11 +138,15 @@ def test_with_no_run_of_ones_own_the_report_is_the_references(tmp_path):
     assert claims_of(REFERENCE)["depth-128k"]["tokens"] > 128_000
 
 
-def test_every_column_is_documented():
+def test_every_column_is_documented(finished_run):
     manual = (ROOT / "docs/formats.md").read_text()
-    run = load_run(REFERENCE)
+    run = load_run(finished_run)
     assert set(tidy.COLUMNS) <= set(run.samples)
-    assert [name for name in [*run.samples, *run.trials, *run.claims] if f"`{name}`" not in manual] == []
+    assert [
+        name
+        for name in [*run.samples, *load_run(REFERENCE).samples, *run.left_out, *run.claims]
+        if f"`{name}`" not in manual
+    ] == []
 
 
 @pytest.mark.parametrize(

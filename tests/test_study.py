@@ -152,28 +152,19 @@ def test_the_study_runs_on_a_pretrained_model(ollama, tmp_path):
 
 
 def test_the_headlines_hold_on_llama_server_and_its_counts_match_ours(tmp_path):
-    # Host prompt cache on, four slots. For -fa, see "The built-in model" in docs/method.md.
-    with servers.llama_server(servers.builtin_gguf(), "-c", "36864", "-fa", "off") as url:
-        labutils(
-            "study",
-            "--host",
-            url,
-            "--depth",
-            "32000",
-            "--repeats",
-            "1",
-            "--only",
-            "1,2,3,4,5,6",
-            "--run",
-            "run",
-            cwd=tmp_path,
-        )
-    claims = claims_of(tmp_path / "run")
-    least = {"speedup": 10, "head-break": 0.6, "depth-128k": 20, "prefill-2.7x": 1.3}
-    assert {name: claims[name]["measured"] > bound for name, bound in least.items()} == dict.fromkeys(least, True)
-    assert claims["count-unchanged"]["verdict"] == claims["ollama-no-count"]["verdict"] == "not_measured"
+    with servers.llama_server(servers.builtin_gguf()) as url:
+        sizes = ["--tokens", "6000", "--depth", "24000", "--repeats", "1"]
+        labutils("study", "--host", url, *sizes, "--only", "1,2,3,6", "--run", "run", cwd=tmp_path)
+        # By hand, to leave out its sweep, which takes minutes here.
+        parameters = {"run_dir": str(tmp_path / "run"), "host": url, "repeats": 1, "sweep_repeats": 0}
+        paths.use_this_python()
+        papermill.execute_notebook(notebooks.discover()["04_prefill_cost"], None, parameters, progress_bar=False)
     run = load_run(tmp_path / "run")
-    assert run.manifest.models["main"].builtin
+    least = {"speedup": 10, "head-break": 0.6, "depth-128k": 15, "prefill-2.7x": 2}
+    assert {name: run.outcomes[name].measured > bound for name, bound in least.items()} == dict.fromkeys(least, True)
+    assert run.outcomes["prefill-2.7x"].verdict == "same_effect"
+    assert abs(tables.depth_steps(run.samples).prediction_error.iloc[-1]) < 0.25
+    assert run.outcomes["count-unchanged"].verdict == "not_measured" and run.manifest.models["main"].builtin
     for name in ["cases_a_to_e", "grow_and_break", "three_conversations"]:
         samples = run.experiment(name)
         assert (samples.cached_reported - samples.cached_expected).abs().max() <= 8

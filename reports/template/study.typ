@@ -95,7 +95,8 @@ assistant's turns are scripted. A reply whose token
 count falls short of what was sent stops the study.
 
 Ratios are taken within a trial, and a value is their median. From six trials up it has a distribution-free interval
-of at least 95%; below that, the range. Traces and logs are resampled by conversation instead. A verdict needs the whole interval or range inside one rule, and the rules
+of at least 95%; below that, the range. #if run.format > 1 [A hit is sent up to five times. While an interval crosses a
+threshold, trials are added up to 12 and then 24, with intervals widened to keep that coverage.] Traces and logs are resampled by conversation instead. A verdict needs the whole interval or range inside one rule, and the rules
 are fixed before a run. A cached-token figure is _reported_ by the server, _expected_ from the prompts
 that were built, or _inferred_ from time, and says which.
 

@@ -20,7 +20,7 @@ from labutils.schema import Calibration, Sample
 from labutils.session import Access, Session, open_session
 from labutils.stats import CLEAR_HIT, estimate, written
 from labutils.trial import HOSTED_PAUSE_S, Trial
-from labutils.watch import Conditions
+from labutils.watch import Conditions, Watch
 
 AGENT_TOKENS = 16_000  # the first request of the larger coding agents
 ROUNDS = 3
@@ -90,7 +90,7 @@ def check(session: Session, access: Access, named: str | None) -> Result:
         context = client.loaded_context(rig.name) if limited_at_load else model.context
         rig.context = context or (HOSTED_CONTEXT if paid else memory.MIN_CONTEXT)
         samples, conditions = alone(rig, lambda: _send_rounds(rig, calibration), PATIENCE_S)
-        if local and conditions.busy(machine.cores()) and rig.calm_patience_s:
+        if local and conditions.busy(machine.cores()) and rig.wait_for_calm(Watch()):
             samples, conditions = alone(rig, lambda: _send_rounds(rig, calibration), PATIENCE_S)
         result = _judge(samples, calibration, wording.may_be_hosted(client.server, model))
         result.agent_prompt = _agent_prompt(rig, calibration, context, paid)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from labutils.schema import Manifest, TrialRecord
+from labutils.stats import STAGES
 from labutils.watch import SWAP_LIMIT_BYTES
 
 BUSY = "other programs were busy"
@@ -59,13 +60,21 @@ def best_attempts(attempts: Mapping[str, TrialRecord], manifest: Manifest) -> di
     return best
 
 
+def without_disturbed(trials: list[TrialRecord], manifest: Manifest) -> list[TrialRecord]:
+    """Return the trials of one experiment that count. Disturbed ones do only if there is no other."""
+    calm = [trial for trial in trials if not causes(trial, manifest)]
+    if len(trials) in STAGES and len(calm) < len(trials):
+        calm = calm[: len(trials) // 2]  # back to the stage before: the intervals hold only at fixed stages
+    return calm or trials
+
+
 def warnings(trials: Iterable[TrialRecord], manifest: Manifest) -> list[str]:
     """Return a warning for each thing that disturbed the trials that count, or that could not be watched."""
     trials = list(trials)
     counts = Counter(cause for trial in trials for cause in causes(trial, manifest))
     lines = [
         f"Disturbed: {cause} during {count} of {len(trials)} trials. {_WHAT_TO_DO[cause]}, and continue the run "
-        "to measure those again."
+        "with --minutes to measure those again."
         for cause, count in counts.items()
     ]
     unwatched = {what for trial in trials if _is_local(trial, manifest) for what in trial.conditions.unwatched}
@@ -75,7 +84,7 @@ def warnings(trials: Iterable[TrialRecord], manifest: Manifest) -> list[str]:
 
 
 def left_out_notice(attempts: Iterable[TrialRecord], manifest: Manifest) -> list[str]:
-    counts = Counter((causes(attempt, manifest) or [SWAPPING])[0] for attempt in attempts)
+    counts = Counter(causes(attempt, manifest)[0] for attempt in attempts)
     if not counts:
         return []
     reasons = "; ".join(f"{count} because {cause}" for cause, count in counts.items())

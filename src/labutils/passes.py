@@ -37,6 +37,7 @@ class Passes:
 
     def run(self) -> list[LabError]:
         """Return the failures. One that would fail the other notebooks too stops them."""
+        others_unfinished = self.manifest.provisional and bool(self.manifest.plan.keys() - set(self.schedule.notebooks))
         self._save(provisional=True)
         reported_at = time.time()
         while upcoming := self.schedule.next_pass(self.deadline - time.time()):
@@ -53,14 +54,16 @@ class Passes:
             except LabError as error:
                 self._handle(name, error)
                 if isinstance(error, _FATAL):
+                    self._save(provisional=True)
                     return self.failures
             else:
                 self.schedule.finished(name, parameters)
+                self.manifest.failed_passes.pop(name, None)
                 given = f" ({describe(parameters)})" if parameters else ""
                 print(f"{name} finished in {duration(time.time() - started)}{given}.", flush=True)
             self._save(provisional=True)
         self.manifest.shortfall = self.schedule.shortfall()
-        self._save(provisional=False)
+        self._save(provisional=others_unfinished)
         return self.failures
 
     def _has_findings(self) -> bool:
@@ -79,7 +82,9 @@ class Passes:
         self.failures.append(error)
         self.schedule.drop(name)
         print(f"{name} failed.", flush=True)
-        if not self.schedule.has_findings(name):
+        if self.schedule.has_findings(name):
+            self.manifest.failed_passes[name] = self._scrub(str(error))
+        else:
             _mark(self.folder, name, self._scrub(str(error)))
 
     def _give_way_to_swapping(self, name: str) -> bool:
@@ -123,12 +128,12 @@ class Passes:
                     self.kernel.execute(self.files[name], given, handover, out / "notebooks", self._scrub)
             except LabError:
                 if is_draft:
-                    store.publish_draft(self.folder, only="notebooks")  # it holds the traceback
+                    store.publish_draft(self.folder, name, with_findings=False)  # it holds the traceback
                 raise
             else:
                 _mark(out, name)
                 if is_draft:
-                    store.publish_draft(self.folder)
+                    store.publish_draft(self.folder, name)
             finally:
                 store.remove_draft(self.folder)
 

@@ -86,6 +86,7 @@ def study_pdf(run: SavedRun) -> bytes:
         "measured": [row | {"rule": _rule(name)} for name, row in rows.items() if outcomes[name].estimate],
         "unmeasured": [row for name, row in rows.items() if not outcomes[name].estimate],
         "articles": list(published().articles.values()),
+        "format": run.manifest.format,
         "version": run.manifest.labutils,
     }
     return compile_pdf("study", content, figures)

@@ -34,6 +34,8 @@ class SavedRun:
     @property
     def problems(self) -> list[str]:
         lines = [f"{name} is missing. {why}" for name, why in self.missing.items() if name not in self.pending]
+        for name, error in self.manifest.failed_passes.items():
+            lines.append(f"The last pass of {name} failed, so its earlier findings are shown. {error}")
         if self.manifest.provisional:
             to_come = f" Not run yet: {', '.join(self.pending)}." if self.pending else ""
             lines.insert(0, wording.PROVISIONAL + to_come)
@@ -91,7 +93,9 @@ class SavedRun:
                 judged[claim_id] = msgspec.structs.replace(outcome, notes=notes)
         outcomes = {}
         for claim_id, claim in published().claims.items():
-            if claim.notebook in self.missing:
+            if claim.notebook in self.pending:
+                why = f"The study has not come to {claim.notebook} yet."
+            elif claim.notebook in self.missing:
                 why = f"{claim.notebook} is missing. {self.missing[claim.notebook]}"
             else:
                 why = f"Not part of this run. To measure it: labutils study --only {claim.notebook[3:]}"
@@ -140,13 +144,10 @@ def read_run(path: str | Path) -> SavedRun:
             missing[notebook] = left.error or f"It stopped part-way. {go_on}"
     if any(trial.role not in manifest.subjects for trial in records.values()):
         raise LabError(f"{path} has trials of a model that its {store.MANIFEST} does not describe.")
-    best = {trial.key: trial for trial in disturbance.best_attempts(trials, manifest).values()}
-    probes = [trial for trial in best.values() if trial.experiment == tidy.PROBE]
-    left_out = [
-        trial
-        for key, trial in trials.items()
-        if key not in best and key not in records and trial.experiment != tidy.PROBE and trial.role in manifest.subjects
-    ]
+    best = disturbance.best_attempts(trials, manifest).values()
+    probes = [trial for trial in best if trial.experiment == tidy.PROBE]
+    unused = [trial for key, trial in trials.items() if key not in records and trial.role in manifest.subjects]
+    left_out = [trial for trial in unused if trial.experiment != tidy.PROBE and disturbance.causes(trial, manifest)]
     used = list(records.values())
     warnings = damage + disturbance.warnings(used, manifest) + disturbance.drift(probes)
     pending = [name for name in missing if manifest.provisional and name not in found and name not in begun]

@@ -177,6 +177,12 @@ class Run(Notes):
                 self._save()
         measured = sum(trial.key not in on_disk for trial in trials)
         print(f"{experiment}: {measured} trials measured, {len(trials) - measured} read from disk.")
+        if self.manifest.format > 1:  # the findings of format 1 were made with every trial, and a replay must agree
+            trials = disturbance.without_disturbed(trials, self.manifest)
+            group.keys = [trial.key for trial in trials]
+            self._save()
+        if len(trials) < len(tasks):
+            print(f"Only {len(trials)} of them count, because others were disturbed.")
         for warning in disturbance.warnings(trials, self.manifest):
             print(warning)
         self._evidence += trials

@@ -81,6 +81,7 @@ class Manifest(Struct, kw_only=True):
     sizes: dict[Role, int] = field(default_factory=dict)  # the longest prompt for each model, in tokens
     cuts: list[str] = field(default_factory=list)  # sizes that were lowered, and why
     shortfall: str = ""  # the repeats that there was no time for
+    failed_passes: dict[str, str] = field(default_factory=dict)  # by notebook, where earlier findings stand
     provisional: bool = False  # the study is still running, or was stopped
 
     @property

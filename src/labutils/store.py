@@ -150,12 +150,18 @@ def new_draft(folder: Path) -> Path:
     return folder / DRAFT
 
 
-def publish_draft(folder: Path, only: str = "*") -> None:
-    # The findings last, so that they never name a figure that is not there yet.
-    for file in sorted((folder / DRAFT).glob(f"{only}/*"), key=lambda file: file.parent.name == "findings"):
-        target = folder / file.parent.name / file.name
-        target.parent.mkdir(exist_ok=True)
-        file.replace(target)
+def publish_draft(folder: Path, notebook: str, with_findings: bool = True) -> None:
+    """Move the draft into the run. The findings go last, so that they never name a figure that is not there yet."""
+    earlier = read_findings(folder).get(notebook)
+    drafted = {file.name for file in (folder / DRAFT).glob("figures/*")}
+    for part in ["notebooks", "figures", "tables", "findings"] if with_findings else ["notebooks"]:
+        for file in list((folder / DRAFT).glob(f"{part}/*")):
+            (folder / part).mkdir(exist_ok=True)
+            file.replace(folder / part / file.name)
+    if with_findings and isinstance(earlier, Findings):
+        for file in list(folder.glob("figures/*.svg")):
+            if file.name not in drafted and file.stem.removeprefix(f"{notebook}-") in earlier.blocks:
+                file.unlink()
 
 
 def remove_draft(folder: Path) -> None:

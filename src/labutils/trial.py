@@ -10,6 +10,7 @@ from labutils.clients import Json
 from labutils.clients.usage import count_is_null
 from labutils.errors import LabError, Spoiled, Swapping, Truncated
 from labutils.memory import largest_prompt
+from labutils.other_clients import LOAD_MARGIN_S
 from labutils.rig import Rig
 from labutils.schema import Calibration, Sample, Tag
 from labutils.stats import CLEAR_HIT, SHORTEST_TIMED_S
@@ -119,7 +120,7 @@ class Trial:
 
     def ask_hits(self, case: str, *texts: str, **tags: Tag) -> list[Sample]:
         """Repeat a conversation that the server has just read, up to five times. One hit is too short to time well."""
-        slowest_s = max(self._calibration.seconds(sample.reply) for sample in self._counted())
+        slowest_s = max((self._calibration.seconds(sample.reply) for sample in self._counted()), default=0.0)
         hits: list[Sample] = []
         while len(hits) < HITS and sum(hit.reply.total_s for hit in hits) < HITS_S:
             hit = self.ask(case, *texts)
@@ -199,7 +200,9 @@ class Trial:
         reply = self.rig.chat(said, max_tokens)
         if self._may_load:
             self.watch.find_server()
-            self._may_load = False
+        # A server that loads the model for every request has ended its process before we could count it as ours.
+        load_unseen = not self._may_load and (reply.load_s or 0) > max(LOAD_MARGIN_S, reply.total_s / 4)
+        self._may_load = False
         other_cpu_s = self.watch.others_cpu_s() - others_before
 
         count_is_total = cold or not self._calibration.counts_new_only
@@ -222,7 +225,7 @@ class Trial:
             cached_expected=min(shared, tokens - 1),  # the last token is always read again
             cached_reported=cached,
             warmup=cold and case == "warm-up",
-            other_cpu_s=round(other_cpu_s, 3) if self.watch.sees_others else 0.0,
+            other_cpu_s=round(other_cpu_s, 3) if self.watch.sees_others and not load_unseen else 0.0,
         )
         self.samples.append(sample)
         self._check_swap()
