@@ -26,8 +26,7 @@ def test_in_jupyterlab_a_slider_and_a_switch_of_runs_change_the_numbers(workspac
     with explorer_page(workspace) as page:
         for name, folder in [("mine", workspace / "data/runs/mine"), ("reference", ROOT / "data/reference")]:
             page.locator("select[multiple]").select_option(name)
-            samples = load_run(folder).samples
-            cold = samples[samples.experiment == samples.experiment[0]].query("case == 'A: cold'").prefill_s.median()
+            cold = load_run(folder).experiment("cases_a_to_e").query("case == 'A: cold'").prefill_s.median()
             expect(page.locator(".widget-html table").first).to_contain_text(written(cold))
 
         page.get_by_role("tab", name="What if").click()

@@ -192,6 +192,8 @@ def test_a_default_model_is_downloaded_only_on_the_users_word(ollama, tmp_path, 
     pulled = []
 
     def answer(request):
+        if request.path == "/api/ps":  # a model that an earlier test left loaded would be checked instead
+            return 200, {}
         if request.path == "/api/pull":
             pulled.append(request.raw)
             return 200, b'{"digest": "a", "total": 9, "completed": 3}\n{"error": "no route"}\n'
