@@ -17,7 +17,8 @@ with servers.ollama() as url:
             with start("study", "--host", url, *sizes, "--run", "run", cwd=scratch) as study:
                 for line in study.stdout:
                     if mark := re.match(r"Plan|\w+(?= finished)|Report", line):
-                        marks[mark[0]], began = time.perf_counter() - began, time.perf_counter()
+                        marks[mark[0]] = marks.get(mark[0], 0) + time.perf_counter() - began
+                        began = time.perf_counter()
             waited = load_run(Path(scratch, "run")).requests.groupby("notebook").total_s.sum()
         print(f"--tokens {tokens} --depth {depth}: {sum(marks.values()):.1f} s, {waited.sum():.1f} s of it in requests")
         for name, seconds in marks.items():

@@ -142,6 +142,7 @@ def test_listed_servers_answer_their_own_claims(ollama, tmp_path):
     assert verdicts["vllm-flag"] == "not_measured"
     assert verdicts["ollama-no-count"] == "inconclusive"  # one old Ollama and one new
     assert load_run(tmp_path / "run").experiment("three_requests").endpoint.nunique() == 8
+    assert load_run(tmp_path / "run").manifest.plan["05_cache_visibility"].seconds
     assert "SGLang" in " ".join(pages_of(tmp_path / "run/report.pdf"))
 
 

@@ -114,6 +114,8 @@ def test_a_large_mac_is_offered_its_hybrid_mlx_model_and_studies_it(tmp_path):
     assert (run.samples.clock == "caller").all() and 10 < run.outcomes["speedup"].measured < 1_000
     assert run.outcomes["prefill-2.7x"].verdict == "inconclusive"  # its checkpoints lower the hit rates
     assert run.experiment("three_requests").endpoint.nunique() == 2
+    fixes = run.experiment("broken_and_fixed").query("case == 'fixed'")
+    assert (fixes.prompt_tokens - fixes.cached_reported).max() < 100 and run.outcomes["advice"].verdict == "same_effect"
 
 
 def test_with_nobody_to_ask_the_installed_models_are_named(tmp_path):
@@ -260,6 +262,17 @@ def test_a_users_notebook_is_estimated_from_its_trials_and_its_analysis_runs_onc
     run = load_run(tmp_path / "run")
     assert run.manifest.plan["20_mine"].seconds == pytest.approx(run.trials.duration_s.sum(), rel=0.35)
     assert len(run.trials) == 4 and (tmp_path / "run/visits").read_text() == "x"
+
+
+def test_a_trial_that_would_never_end_in_a_dry_run_still_runs(tmp_path):
+    endless = OWN_NOTEBOOK.replace(
+        'trial.ask("cold", trial.fresh_prompt(13_220), QUESTION)',
+        'while "eval_count" not in trial.ask("until", "a b", QUESTION).reply.fields:\n        pass',
+    )
+    write_notebook(tmp_path, "20_mine", endless)
+    with simulated_mac(tmp_path, M5_16GB) as mac:
+        assert "not estimated" in study(mac, tmp_path, "--only", "mine").stdout
+    assert len(load_run(tmp_path / "run").trials) == 4
 
 
 def test_a_later_pass_that_fails_keeps_the_earlier_findings(tmp_path):

@@ -94,12 +94,13 @@ def test_a_missing_figure_is_named_in_the_report(run_copy, tmp_path):
     assert "03_depth-curve.svg is gone" in pages_of(tmp_path / "out.pdf")[0]
 
 
-def test_a_run_of_format_1_opens_whole():
-    """The zip is frozen: every later release must read it."""
-    archive = ROOT / "tests/data/format-1.zip"
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_of_each_format_opens_whole(version):
+    """The zips are frozen: every later release must read them."""
+    archive = ROOT / f"tests/data/format-{version}.zip"
     run = load_run(archive)
     stored = json.loads((run.folder / "claims.json").read_text())
-    assert not run.missing and len(run.findings) == 10
+    assert run.manifest.format == version and not run.missing and len(run.findings) == 10
     assert len(run.requests) == len((run.folder / "tables/samples.csv").read_text().splitlines()) - 1
     for claim in stored:
         assert (run.outcomes[claim["id"]].verdict, run.outcomes[claim["id"]].measured) == (

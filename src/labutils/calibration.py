@@ -96,7 +96,7 @@ def calibrate(rig: Rig, enough_s: float = ENOUGH_S) -> Calibration:
     calibration.reports_cached |= hit.cached_tokens is not None
     calibration.output_s = min(hit.prefill_s if calibration.has_timer and hit.prefill_s else hit.total_s, cost.a)
     calibration.replies += [sample.reply for sample in trial.samples]
-    if not (rig.model.stepped or rig.allowance):
+    if not (rig.model.stepped or rig.model.builtin or rig.allowance):  # unknown so far, and free to ask
         rig.model.stepped = _resumes_in_steps(trial, calibration, [system, QUESTION], cold, hit)
     trial.finish()
     return calibration

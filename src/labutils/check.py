@@ -71,7 +71,8 @@ def run_check(access: Access, named: str | None, as_json: bool) -> bool:
 
 def check(session: Session, access: Access, named: str | None) -> Result:
     client = session.client
-    running = client.running_models() if isinstance(client, Ollama) else []
+    loaded = client.running_models() if isinstance(client, Ollama) else []
+    running = [name for name in loaded if client.model_info(name)]  # not an editor's model for embeddings
     model = session.choose("main", named or (running[0] if len(running) == 1 else None), access.download)
     paid, local = session.is_paid(model), session.is_local(model)
     # A model that is loaded already has shown that it fits.

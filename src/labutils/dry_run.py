@@ -3,15 +3,12 @@
 Nothing is sent or saved. The notebook's code runs only as far as its last call of `measure`, in an empty folder.
 """
 
-import ast
 import io
-import linecache
-import re
 import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import chdir, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,7 +23,9 @@ from labutils import memory, prompts
 from labutils.clients import Client, Json, ModelInfo, Reply
 from labutils.clients.base import OnToken
 from labutils.cost import CostModel
+from labutils.errors import LabError
 from labutils.links import Link
+from labutils.notebook_code import run_until_measured
 from labutils.rig import Rig
 from labutils.run import Run
 from labutils.schema import Calibration, Manifest, Role, Subject, TrialRecord
@@ -35,6 +34,7 @@ from labutils.trial_log import Task
 from labutils.watch import Conditions
 
 BYTES_PER_TOKEN = 4
+MOST_REQUESTS = 5_000  # a trial that waits for a real server to do something would never end
 OWN_WORK_S = 0.004  # our checks around each request
 # Each count is given a value of its own from here up, which shows the experiments that it governs.
 FIRST_MARKER = 101
@@ -92,12 +92,13 @@ def dry_run(
         chdir(scratch),
         mock.patch("labutils.run.Run", open_pretend_run),
         mock.patch.object(sys, "path", [str(notebook.parent), *sys.path]),
+        mock.patch.object(sys, "stdin", io.StringIO()),
         redirect_stdout(io.StringIO()),
         redirect_stderr(io.StringIO()),
         warnings.catch_warnings(action="ignore"),
     ):
         try:
-            _execute(notebook, {"run_dir": scratch, **given})
+            run_until_measured(notebook, {"run_dir": scratch, **given})
         except (Exception, SystemExit):  # the real run will report it
             found.failed = True
     if pyplot := sys.modules.get("matplotlib.pyplot"):
@@ -111,54 +112,13 @@ def _stand_in(link: Link, manifest: Manifest) -> Calibration:
     return next(same, NOMINAL)
 
 
-def _execute(notebook: Path, parameters: dict[str, Any]) -> None:
-    statements = list(_statements(notebook))
-    measuring = {"measure", "measure_shared"}
-    end = 0
-    for number, (statement, _) in enumerate(statements, 1):
-        if statement and measuring & _names_in(statement):
-            if isinstance(statement, ast.FunctionDef):
-                measuring.add(statement.name)
-            else:
-                end = number
-    namespace: dict[str, Any] = {"__name__": "__main__", "display": lambda *_, **__: None}
-    for statement, file_name in statements[:end]:
-        if statement:
-            exec(compile(ast.Module([statement], type_ignores=[]), file_name, "exec"), namespace)
-        else:
-            namespace |= parameters
-
-
-def _statements(notebook: Path) -> Iterator[tuple[ast.stmt | None, str]]:
-    """Yield each statement with a name for its cell, and None where papermill would put the parameters."""
-    cells = [cell for cell in msgspec.json.decode(notebook.read_bytes())["cells"] if cell["cell_type"] == "code"]
-    tagged = [cell for cell in cells if "parameters" in cell["metadata"].get("tags", [])]
-    if not tagged:
-        yield None, ""
-    for number, cell in enumerate(cells):
-        source = re.sub(r"^( *)[%!]+[a-z].*", r"\1pass", "".join(cell["source"]), flags=re.MULTILINE)  # IPython's own
-        file_name = f"<{notebook.stem} cell {number}>"
-        # A trial's key is made from its source, which `inspect` looks for here.
-        linecache.cache[file_name] = (len(source), None, f"{source}\n".splitlines(keepends=True), file_name)
-        for statement in ast.parse(source).body:
-            yield statement, file_name
-        if tagged and cell is tagged[0]:
-            yield None, ""
-
-
-def _names_in(statement: ast.stmt) -> set[str]:
-    nodes = list(ast.walk(statement))
-    attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    return attributes | {node.id for node in nodes if isinstance(node, ast.Name)}
-
-
 class _PretendServer(Client):
     """Answers at once with what the calibration expects, and adds up the time that it would have taken."""
 
     def __init__(self, subject: Subject) -> None:
         self.server, self._calibration = subject.server, subject.calibration
         self._announced: tuple[int, int] | None = None
-        self.seconds, self.tokens = 0.0, 0
+        self.seconds, self.tokens, self._requests = 0.0, 0, 0
 
     def expect(self, case: str, cached: int, total: int) -> None:
         self._announced = cached, total
@@ -170,6 +130,9 @@ class _PretendServer(Client):
         return None
 
     def chat(self, model: str, chat: Json, context: int | None, limit: int = 1, on_token: OnToken = None) -> Reply:
+        self._requests += 1
+        if self._requests > MOST_REQUESTS:
+            raise LabError("The trial does not end on a pretend server.")
         calibration = self._calibration
         cached, total = self._announced or (0, len(msgspec.json.encode(chat)) // BYTES_PER_TOKEN)
         self._announced = None

@@ -96,6 +96,12 @@ def choose_model(
     return saved
 
 
+def note_meter(manifest: Manifest, main: Link) -> None:
+    """A run keeps the energy meter that it began with, or none."""
+    if "main" not in manifest.subjects and (meter := energy.find_meter(main.local)):
+        manifest.meter = meter.name
+
+
 def add_subject(manifest: Manifest, role: Role, link: Link, longest: int, enough_s: float = ENOUGH_S) -> None:
     """Calibrate a model that the run has not used yet. A listed endpoint needs no speed, only its counts."""
     if role in manifest.subjects:
@@ -111,5 +117,3 @@ def add_subject(manifest: Manifest, role: Role, link: Link, longest: int, enough
         if not own:
             rig.unload()  # it may be a further model on the study's own server
     manifest.subjects[role] = Subject(server=link.server, flag=link.flag, model=link.model, calibration=calibration)
-    if role == "main" and (meter := energy.find_meter(link.local)):
-        manifest.meter = meter.name

@@ -9,11 +9,12 @@ from pathlib import Path
 
 from labutils import plan, store
 from labutils.errors import AllowanceSpent, DiskFull, LabError, OtherClient, ServerGone, Swapping, Truncated
+from labutils.forecast import Parameters
 from labutils.kernel import Kernel
 from labutils.links import Handover, Link
 from labutils.privacy import scrub
 from labutils.progress import duration, ticking
-from labutils.schedule import Parameters, Schedule, describe
+from labutils.schedule import Schedule, describe
 from labutils.schema import Findings, Manifest, Role
 from labutils.session import Session
 

@@ -97,6 +97,8 @@ class Run(Notes):
         link = Link.to(session, role, model)
         if warning := memory.check_named_size(model, link.room, self._longest, deep=role == "depth"):
             print(warning)
+        if role == "main":
+            environment.note_meter(manifest, link)
         self._adopt(manifest, {role: link})
 
     def _adopt(self, manifest: Manifest, links: dict[Role, Link]) -> None:

@@ -4,47 +4,35 @@ The first pass gives every notebook one trial of each experiment. Later passes a
 """
 
 import copy
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from statistics import median
 from typing import Any
 
-from labutils import disturbance, plan, store
+from labutils import plan, store
 from labutils.claims import published
-from labutils.dry_run import DryRun, Experiment
 from labutils.errors import LabError
+from labutils.forecast import Forecast, Parameters, Plan
 from labutils.schema import Findings, Manifest, Role, Step
 from labutils.stats import MIN_FOR_INTERVAL, STAGES
 
 NOTEBOOK_START_S = 1.5
-PROBES_SHARE = 1.03
 EARLY_HEADLINES_FROM_S = 90  # in a shorter first pass, nobody waits for the first headlines
 STEP_DOWN = 0.7
 OVERRUN_S = 30  # allowed to the smallest study before it is refused
 
-Parameters = dict[str, Any]
-Plan = dict[str, Parameters]  # by notebook
 _SIZE_NAMES = {"main": "prompt tokens", "depth": "depth in tokens"}
 
 
 class Schedule:
     def __init__(
-        self,
-        folder: Path,
-        manifest: Manifest,
-        notebooks: Sequence[str],
-        dry_run: Callable[[str, Parameters], DryRun],
-        adds_stages: bool = True,
+        self, folder: Path, manifest: Manifest, notebooks: Sequence[str], forecast: Forecast, adds_stages: bool
     ) -> None:
-        """`dry_run` takes a notebook and its size parameters."""
-        self._folder, self._manifest, self._dry_run, self._adds_stages = folder, manifest, dry_run, adds_stages
+        self._folder, self._manifest, self._forecast, self._adds_stages = folder, manifest, forecast, adds_stages
         self.notebooks = list(notebooks)
-        self._dry_runs: dict[tuple[str, str], DryRun] = {}
         self._waiting = list(notebooks)  # for their first pass in this command
         self._early: list[str] = []  # of those, the ones that first run their headline alone
         self._dropped: set[str] = set()
-        self._read_progress()
+        self._read_findings()
 
     # Before the study
 
@@ -55,8 +43,9 @@ class Schedule:
         wanted = dict(manifest.sizes)
         for name in unplanned:
             manifest.plan[name] = Step(parameters=self._least(name))
-        while unplanned and self._seconds(self._current()) > budget_s and self._shrink(unplanned, budget_s):
-            pass
+        while self._seconds(self._current()) > budget_s:
+            if not self._shrink(unplanned, budget_s):
+                break
         if unplanned and (least_s := self._seconds(self._current())) > budget_s + OVERRUN_S:
             raise LabError(
                 f"Even the smallest study needs more time on this server. Give --minutes {int(least_s / 60) + 2} "
@@ -79,19 +68,9 @@ class Schedule:
         for name in self.notebooks:
             before_s = self._seconds(so_far)
             so_far[name] = reached[name]
-            known = not self._found(name, reached[name]).failed
+            known = not self._forecast.dry_run(name, reached[name]).failed
             self._manifest.plan[name].seconds = round(self._seconds(so_far) - before_s, 1) if known else None
         return reached
-
-    def most_tokens(self, roles: set[Role]) -> tuple[int, int]:
-        """Return the prompt tokens still to be sent to these endpoints with every repeat, and the longest prompt."""
-        full = {
-            name: self._sizes_of(name)
-            | {count.parameter: count.target(self._manifest) for count in plan.counts(name, self._manifest)}
-            for name in self.notebooks
-        }
-        tokens = sum(experiment.tokens * left for experiment, left in self._left(full) if experiment.role in roles)
-        return tokens, max((self._found(name, full[name]).longest for name in full), default=0)
 
     # During the study
 
@@ -101,8 +80,10 @@ class Schedule:
         if self._waiting:
             return self._waiting[0], self._with_trials_on_disk(self._current())[self._waiting[0]]
         current = self._current()
-        more = [(name, given) for name, given in self._allocate(seconds_left).items() if given != current[name]]
-        return min(more, key=lambda choice: not self._is_headline(choice[0]), default=None)
+        granted = self._allocate(seconds_left)
+        growing = [name for name in granted if granted[name] != current[name]]
+        headlines = [name for name in growing if self._is_headline(name)]
+        return next(((name, granted[name]) for name in [*headlines, *growing]), None)
 
     def first_pass_seconds(self) -> float:
         """Return the time that the rest of the first pass should take."""
@@ -122,7 +103,8 @@ class Schedule:
             self._manifest.plan[name].parameters = parameters
             if name in self._waiting:
                 self._waiting.remove(name)
-        self._read_progress()
+        self._forecast.read_trials()
+        self._read_findings()
 
     def drop(self, name: str) -> None:
         self._dropped.add(name)
@@ -131,41 +113,38 @@ class Schedule:
 
     def step_down(self, name: str) -> tuple[int, int] | None:
         """Lower the size of this notebook's model, for all that have no findings. Return the old and new size."""
-        role, sizes = plan.role_of(name), self._manifest.sizes
-        lowered, own = dict(sizes), self._sizes_of(name)
-        while any(value >= own[key] for key, value in list(plan.size_parameters(name, lowered).items())[:1]):
-            if lowered[role] <= plan.LEAST_SIZES[role]:
+        role = plan.role_of(name)
+        old_size = size = self._manifest.sizes[role]
+
+        def longest(model_size: int) -> int:
+            return max(plan.size_parameters(name, {role: model_size}).values(), default=0)
+
+        while longest(size) >= longest(old_size):  # some notebooks use only a part of their model's size
+            if size <= plan.LEAST_SIZES[role]:
                 return None
-            lowered[role] = max(plan.LEAST_SIZES[role], int(lowered[role] * STEP_DOWN))
-        if not own:
-            return None
-        change = sizes[role], lowered[role]
-        self._resize([other for other in self._waiting if other not in self._finished], role, lowered[role])
-        return change
+            size = max(plan.LEAST_SIZES[role], int(size * STEP_DOWN))
+        self._resize([other for other in self._waiting if other not in self._finished], role, size)
+        return old_size, size
 
     def shortfall(self) -> str:
         """Return a sentence about the trials that there was no time for, or nothing."""
-        headlines, others = [], set()
+        lacking, others = [], set()
         for name, given in self._current().items():
             for count in self._counts(name, given):
                 done, target = given[count.parameter], count.target(self._manifest)
                 if done < target and count.kind == "headline":
-                    headlines.append(f"the headline of {name} has {done} of its {target} trials")
+                    lacking.append(f"the headline of {name} has {done} of its {target} trials")
                 elif done < target:
                     others.add(name[:2])
         if others:
-            headlines.append(f"sweeps or side experiments have fewer trials in notebooks {', '.join(sorted(others))}")
-        return (
-            f"Time ran out: {'; '.join(headlines)}. To add them, continue the run with --minutes." if headlines else ""
-        )
+            lacking.append(f"sweeps or side experiments have fewer trials in notebooks {', '.join(sorted(others))}")
+        if not lacking:
+            return ""
+        return f"Time ran out: {'; '.join(lacking)}. To add them, continue the run with --minutes."
 
     # What is known
 
-    def _read_progress(self) -> None:
-        attempts, _ = store.read_trials(self._folder)
-        self._durations: dict[str, list[float]] = defaultdict(list)  # of the trials on disk, by group
-        for key, trial in disturbance.best_attempts(attempts, self._manifest).items():
-            self._durations[key.rpartition("-")[0]].append(trial.duration_s)
+    def _read_findings(self) -> None:
         found = store.read_findings(self._folder)
         self._finished = {
             name: findings
@@ -177,52 +156,27 @@ class Schedule:
         live = [name for name in self.notebooks if name not in self._dropped]
         return {name: dict(self._manifest.plan[name].parameters) for name in live}
 
-    def _sizes_of(self, name: str) -> Parameters:
-        if name not in self._manifest.plan:
-            return plan.size_parameters(name, self._manifest.sizes)
-        return self._without_counts(name, self._manifest.plan[name].parameters)
-
-    def _without_counts(self, name: str, parameters: Parameters) -> Parameters:
-        counts = {count.parameter for count in plan.counts(name, self._manifest)}
-        return {key: value for key, value in parameters.items() if key not in counts}
-
     def _least(self, name: str) -> Parameters:
-        return self._sizes_of(name) | {count.parameter: count.least for count in plan.counts(name, self._manifest)}
-
-    def _found(self, name: str, parameters: Parameters) -> DryRun:
-        sizes = self._without_counts(name, parameters)
-        key = name, repr(sizes)
-        if key not in self._dry_runs:
-            self._dry_runs[key] = self._dry_run(name, sizes)
-        return self._dry_runs[key]
+        """Return the notebook's parameters with only the trials that it cannot do without."""
+        step = self._manifest.plan.get(name)
+        sizes = step.parameters if step else plan.size_parameters(name, self._manifest.sizes)
+        return sizes | {count.parameter: count.least for count in plan.counts(name, self._manifest)}
 
     def _counts(self, name: str, parameters: Parameters) -> list[plan.Count]:
         """Return the counts that make a difference. On some servers a notebook skips an experiment."""
-        found = self._found(name, parameters)
+        found = self._forecast.dry_run(name, parameters)
         used = {experiment.counted_by for experiment in found.experiments}
         return [count for count in plan.counts(name, self._manifest) if found.failed or count.parameter in used]
 
     def _is_headline(self, name: str) -> bool:
         return any(count.kind == "headline" for count in plan.counts(name, self._manifest))
 
-    def _left(self, planned: Plan) -> list[tuple[Experiment, int]]:
-        """Return each experiment, once even if it is shared, with the number of its trials that are not on disk."""
-        most: dict[str, tuple[Experiment, int]] = {}
-        for name, parameters in planned.items():
-            for experiment in self._found(name, parameters).experiments:
-                left = experiment.count(parameters) - len(self._durations[experiment.group_id])
-                if left > most.get(experiment.group_id, (experiment, 0))[1]:
-                    most[experiment.group_id] = experiment, left
-        return list(most.values())
-
     def _seconds(self, planned: Plan) -> float:
-        """Return the time to get there from here. An experiment that has run is priced by what it took."""
-        seconds = 0.0
-        for experiment, left in self._left(planned):
-            seconds += PROBES_SHARE * left * median(self._durations[experiment.group_id] or [experiment.seconds])
+        """Return the time to get there from here: the missing trials, and a start for each pass."""
+        seconds = self._forecast.seconds(planned)
         for name, parameters in planned.items():
-            passes = (name in self._early) + (name in self._waiting)
-            passes += parameters != self._manifest.plan[name].parameters
+            grows = parameters != self._manifest.plan[name].parameters
+            passes = [name in self._early, name in self._waiting, grows].count(True)
             subject = self._manifest.subjects[plan.role_of(name)]
             seconds += passes * (NOTEBOOK_START_S + subject.calibration.load_s)
         return seconds
@@ -232,9 +186,9 @@ class Schedule:
     def _with_trials_on_disk(self, planned: Plan) -> Plan:
         """Raise each count to the trials that are there already: another notebook's, or an interrupted pass's."""
         for name, parameters in planned.items():
-            for experiment in self._found(name, parameters).experiments:
+            for experiment in self._forecast.dry_run(name, parameters).experiments:
                 if experiment.counted_by:
-                    on_disk = len(self._durations[experiment.group_id])
+                    on_disk = self._forecast.trials_on_disk(experiment)
                     parameters[experiment.counted_by] = max(parameters[experiment.counted_by], on_disk)
         return planned
 
@@ -255,7 +209,7 @@ class Schedule:
 
         def seconds_with_one(choice: tuple[str, plan.Count]) -> float:
             name, count = choice
-            experiments = self._found(name, planned[name]).experiments
+            experiments = self._forecast.dry_run(name, planned[name]).experiments
             return sum(experiment.seconds for experiment in experiments if experiment.counted_by == count.parameter)
 
         for name, count in sorted(counts, key=seconds_with_one):
@@ -283,10 +237,10 @@ class Schedule:
         return next_stage(done)
 
     def _put_headlines_first(self) -> None:
-        fresh = [name for name in self._waiting if name not in self._finished]
-        current = self._current()
-        self._early = [name for name in fresh if self._is_headline(name) and current[name] != self._least(name)]
-        self._waiting.sort(key=lambda name: not (name == plan.DEEP or self._is_headline(name)) or name in self._early)
+        self._early = [name for name in self._waiting if self._is_headline(name) and name not in self._finished]
+        if plan.DEEP in self._waiting:
+            self._waiting.remove(plan.DEEP)
+            self._waiting.insert(0, plan.DEEP)
 
     def _shrink(self, names: list[str], budget_s: float) -> bool:
         """Lower the size of the model whose notebooks cost most. Return False if none can go lower."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from labutils import energy, environment, machine, memory, notebooks, paths, plan, store, wording
+from labutils import environment, machine, memory, notebooks, paths, plan, store, wording
 from labutils.calibration import ENOUGH_S
 from labutils.clients import ModelInfo, Ollama
 from labutils.errors import DiskFull, LabError
@@ -23,6 +23,7 @@ from labutils.schema import Manifest, Role, Settings
 from labutils.session import Access, Session, open_session
 
 if TYPE_CHECKING:
+    from labutils.forecast import Forecast
     from labutils.results import SavedRun
     from labutils.schedule import Schedule
 
@@ -90,12 +91,8 @@ class _Study:
             _choose_sizes(manifest, links)
             if plan.VISIBILITY in names:
                 links |= other_links(links["main"], access, stack)
-            if (
-                "main" in links
-                and "main" not in manifest.subjects
-                and (meter := energy.find_meter(links["main"].local))
-            ):
-                manifest.meter = meter.name
+            if "main" in links:
+                environment.note_meter(manifest, links["main"])
             paid = {role for role, link in links.items() if link.paid}
             if paid:
                 allowance = stack.enter_context(access.confirm_cost(self._token_limit(manifest, links, names, paid)))
@@ -106,9 +103,10 @@ class _Study:
             deadline = time.time() + budget_s
             _calibrate(manifest, session, links, budget_s)
             kernel = stack.enter_context(Kernel())  # it starts while we plan, when nothing is timed
-            from labutils.passes import Passes
+            from labutils.passes import Passes  # these import pandas, which can share the kernel's wait
+            from labutils.schedule import Schedule
 
-            schedule = self._schedule(manifest, links, names, adds_stages=not paid)
+            schedule = Schedule(self.folder, manifest, names, self._forecast(manifest, links), adds_stages=not paid)
             schedule.plan_first_pass(deadline - time.time())
             self._print_plan(manifest, schedule, deadline - time.time())
             passes = Passes(
@@ -168,9 +166,9 @@ class _Study:
             plan.TRACES: {"traces": traces, "logs": logs, "download": access.download},
         }
 
-    def _schedule(self, manifest: Manifest, links: dict[Role, Link], names: list[str], adds_stages: bool) -> "Schedule":
-        from labutils.dry_run import DryRun, dry_run  # slow to import, so not before the first error can be shown
-        from labutils.schedule import Schedule
+    def _forecast(self, manifest: Manifest, links: dict[Role, Link]) -> "Forecast":
+        from labutils.dry_run import DryRun, dry_run
+        from labutils.forecast import Forecast
 
         own_data = self._own_data()
 
@@ -178,10 +176,10 @@ class _Study:
             counts = [count.parameter for count in plan.counts(name, manifest)]
             return dry_run(self.files[name], sizes | own_data.get(name, {}), counts, manifest, links)
 
-        return Schedule(self.folder, manifest, names, run_dry, adds_stages)
+        return Forecast(self.folder, manifest, run_dry)
 
     def _token_limit(self, manifest: Manifest, links: dict[Role, Link], names: list[str], paid: set[Role]) -> int:
-        tokens, longest = self._schedule(manifest, links, names, adds_stages=False).most_tokens(paid)
+        tokens, longest = self._forecast(manifest, links).most_tokens(names, paid)
         new = paid - manifest.subjects.keys()
         calibrating = sum(CALIBRATION_TOKENS if role in DEFAULT_MODELS else COUNTING_TOKENS for role in new)
         return round(TOKENS_MARGIN * tokens) + calibrating + MOST_BYTES_PER_TOKEN * longest

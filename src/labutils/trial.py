@@ -16,6 +16,7 @@ from labutils.schema import Calibration, Sample, Tag
 from labutils.stats import CLEAR_HIT, SHORTEST_TIMED_S
 from labutils.watch import SWAP_LIMIT_BYTES, Conditions, Watch, busy_limit, cores_used
 
+# Notebooks, and the executed ones inside saved runs, import `largest_prompt` from here.
 __all__ = ["HOSTED_PAUSE_S", "Trial", "largest_prompt", "truncated"]
 
 HOSTED_PAUSE_S = 2  # hosted APIs store a prompt in the background
