@@ -15,7 +15,7 @@ from labutils.forecast import Forecast, Parameters, Plan
 from labutils.schema import Findings, Manifest, Role, Step
 from labutils.stats import MIN_FOR_INTERVAL, STAGES
 
-NOTEBOOK_START_S = 1.5
+NOTEBOOK_START_S = 1.5  # its first cell, its opening probe and its figures
 EARLY_HEADLINES_FROM_S = 90  # in a shorter first pass, nobody waits for the first headlines
 STEP_DOWN = 0.7
 OVERRUN_S = 30  # allowed to the smallest study before it is refused

@@ -48,7 +48,7 @@ class Task:
 
 class TrialLog:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder, self._has_probed = folder, False
         self.attempts, _ = store.read_trials(folder)
 
     def best(self, key: str, manifest: Manifest) -> TrialRecord | None:
@@ -69,17 +69,21 @@ class TrialLog:
         return best
 
     def probe_if_due(self, notebook: str, role: Role, rig: Rig, manifest: Manifest, longest: int) -> None:
-        """The same small read between groups of trials, to catch a machine that heats up or gets busy."""
+        """The same small read between groups of trials, to catch a machine that heats up or gets busy.
+
+        One also opens each pass: the first long read after a load is slower, and must not be a trial's.
+        """
 
         def drift_probe(trial: Trial, tokens: int) -> None:
             for _ in range(3):
                 trial.ask("probe", trial.fresh_prompt(tokens), prompts.QUESTION)
 
-        since_s = PROBE_EVERY_S
+        since_s = 0.0
         for attempt in self.attempts.values():
             if attempt.role == role and not attempt.stopped:
                 since_s = 0.0 if attempt.experiment == tidy.PROBE else since_s + attempt.duration_s
-        if rig.local and not rig.allowance and since_s >= PROBE_EVERY_S:
+        if rig.local and not rig.allowance and (since_s >= PROBE_EVERY_S or not self._has_probed):
+            self._has_probed = True
             tokens = min(manifest.subjects[role].calibration.probe_tokens, longest)
             task = Task(f"{tidy.PROBE}-{prompts.nonce()}", notebook, role, drift_probe, parameters={"tokens": tokens})
             self.measure(task, rig, manifest, spare_until=float("inf"))
