@@ -71,7 +71,7 @@ class TrialLog:
     def probe_if_due(self, notebook: str, role: Role, rig: Rig, manifest: Manifest, longest: int) -> None:
         """The same small read between groups of trials, to catch a machine that heats up or gets busy.
 
-        One also opens each pass: the first long read after a load is slower, and must not be a trial's.
+        One also opens each pass, since much may have happened since the last.
         """
 
         def drift_probe(trial: Trial, tokens: int) -> None:
