@@ -33,10 +33,10 @@ switch = $(if $(filter 1 y Y yes YES true,$(call given,$(1))),$(2))
 SERVER = $(call option,HOST,--host=) $(call option,MODEL,--model=) $(call switch,DOWNLOAD,--download) \
 	$(call option,API_KEY_ENV,--api-key-env=) $(call option,HEADER,--header=) $(call switch,YES,--yes)
 
-.PHONY: help study check report explore record audit agents reference bench setup test lint clean
+.PHONY: help study check report explore record audit agents reference bench setup test test-quick lint clean always
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' Makefile
 	@echo "Options, as in 'make study MINUTES=10': $(OPTIONS)"
 
 study: setup ## Run the notebooks against a real server and write the PDF
@@ -75,15 +75,22 @@ setup: .venv/.ready ## Build the environment in .venv (the other targets do this
 test: .venv/.ready-dev ## Run the tests, against real servers (downloads llama-server, and SmolLM2-135M of 270 MB)
 	$(PYTHON) -m pytest
 
-lint: .venv/.ready-dev ## Run ruff on all code and mypy on the source
+test-quick: .venv/.ready-dev ## Run the tests that need no server and no download, in under a minute
+	$(PYTHON) -m pytest -m "not slow"
+
+lint: .venv/.ready-dev ## Run ruff on all code, mypy on the source, and the check that imports run one way
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	.venv/bin/lint-imports --no-cache --no-logo
 
 clean: ## Remove the environment and our Ollama with its models; runs and reports stay
 	rm -rf .venv .labutils
 
-.venv/.created: environment.yml
+# An environment holds its own path in many files, so in a checkout that was moved or copied it is built again.
+MOVED := $(shell [ "$$(cat .venv/.created 2>/dev/null)" = "$$(pwd -P)" ] || echo always)
+
+.venv/.created: environment.yml $(MOVED)
 	@echo "Setting up .venv with $(or $(CONDA_TOOL),python3); this takes a minute or two, once."
 	@rm -rf .venv
 ifeq ($(CONDA_TOOL),)
@@ -91,7 +98,7 @@ ifeq ($(CONDA_TOOL),)
 else
 	@$(CONDA_TOOL) env create --quiet --prefix "$$PWD/.venv" --file environment.yml
 endif
-	@touch $@
+	@pwd -P > $@
 
 .venv/.ready: .venv/.created pyproject.toml
 	@$(PYTHON) -m pip install --quiet --no-warn-script-location --editable .

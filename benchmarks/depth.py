@@ -15,7 +15,7 @@ from pathlib import Path
 from timing import peer
 
 from labutils import load_run, prompts, tables
-from labutils.session import Access, open_session
+from labutils.servers.server import ServerOptions, open_connection
 from support import fakes, servers
 from support.commands import labutils
 
@@ -36,11 +36,10 @@ with servers.ollama(OLLAMA_CONTEXT_LENGTH=str(depth + 2048)) as url, tempfile.Te
 
     # Its text is our filler, one token a word for its tokenizer and for the model, so the depths are the same.
     book = prompts.filler(4 * depth, random.Random(0)).encode()
-    with open_session(Access(url)) as session, fakes.serving(lambda _: (200, book)) as library:
-        session.choose("main", "builtin")
+    with open_connection(ServerOptions(url, "builtin")) as connection, fakes.serving(lambda _: (200, book)) as library:
         command = [
             *(benchy, "--base-url", f"{url}/v1", "--model", servers.SMOLLM_SOURCE, "--book-url", f"{library}/book"),
-            *("--served-model-name", session.names["main"], "--pp", "370", "--tg", "1", "--runs", "1"),
+            *("--served-model-name", connection.name, "--pp", "370", "--tg", "1", "--runs", "1"),
             *("--no-warmup", "--skip-coherence", "--no-adapt-prompt", "--latency-mode", "none", "--exit-on-first-fail"),
             *("--format", "json", "--save-result", f"{scratch}/peer.json", "--depth"),
             *(str(int(tokens) - 370) for tokens in steps.tokens),

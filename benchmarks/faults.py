@@ -12,8 +12,9 @@ from pathlib import Path
 import psutil
 import requests
 
-from labutils import load_run, store
-from labutils.traffic.audit import audit
+from labutils import load_run
+from labutils.runs import run_folder
+from labutils.traffic.audit.auditor import audit
 from support import fakes, talks
 from support.commands import PRIVATE, all_gone, labutils, start, wait_for
 
@@ -44,11 +45,11 @@ for kill in (kill_the_study, kill_the_server):
                 _, errors = study.communicate(timeout=60)
             assert "Traceback" not in errors, errors
             wait_for(lambda: all_gone(children), 30)  # noqa: B023
-            trials, _ = store.read_trials(run)
+            trials, _ = run_folder.read_trials(run)
             assert all(trials.get(key) == trial for key, trial in before.items())
             before = trials
         labutils(*STUDY, python=PRIVATE, cwd=scratch)
-        assert before and before.keys() <= store.read_trials(run)[0].keys() and not load_run(run).missing
+        assert before and before.keys() <= run_folder.read_trials(run)[0].keys() and not load_run(run).missing
         print(
             f"{kill.__name__}: {len(before)} trials kept through {MOMENTS} kills, no process left, and the run finished"
         )

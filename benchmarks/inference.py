@@ -3,21 +3,20 @@
 import random
 from statistics import median
 
-from labutils.calibration import count_tokens
-from labutils.cost import CostModel
-from labutils.links import Link
+from labutils.analysis.cost_model import CostModel
+from labutils.measure.calibration import count_tokens
+from labutils.measure.trial import Trial
 from labutils.prompts import QUESTION
-from labutils.session import Access, open_session
-from labutils.trial import Trial
+from labutils.servers.server import ServerOptions, open_connection
 from support import servers
 
 TOKENS, FITTED, TESTED = 1_500, 10, 100
 
 with servers.ollama() as url:
     gguf = servers.import_smollm(url)
-with servers.llama_server(gguf, "-c", "4096", "-np", "1") as url, open_session(Access(url)) as session:
-    rig = Link.to(session, "main", session.choose("main", None)).rig(TOKENS)
-    trial = Trial(rig, count_tokens(rig, article=False))
+with servers.llama_server(gguf, "-c", "4096", "-np", "1") as url, open_connection(ServerOptions(url)) as unsized:
+    connection = unsized.sized_for(TOKENS)
+    trial = Trial(connection, count_tokens(connection, article=False))
     texts = [trial.fresh_prompt(TOKENS), QUESTION]
 
     def edited(share):

@@ -4,9 +4,9 @@ import shutil
 import subprocess
 import sys
 
-from labutils.traffic.agents.description import pick
+from labutils.traffic.agents.description import pick_agents
 from labutils.traffic.agents.schema import read_agents
-from labutils.traffic.download import downloaded_traces
+from labutils.traffic.logs.download import downloaded_traces
 from support import servers
 
 # A cold read of SmolLM2's whole context takes about a minute on two cores; this size keeps all repeats.
@@ -18,7 +18,7 @@ def labutils(*arguments):
 
 
 traces = sys.argv[1] if sys.argv[1:] else downloaded_traces()
-if not (traces and len(read_agents(servers.ROOT / "data" / "recordings")) == len(pick([]))):
+if not (traces and len(read_agents(servers.ROOT / "data" / "recordings")) == len(pick_agents([]))):
     sys.exit("The reference run holds all six agents and the traces. Run `make agents`, and give TRACES=PATH.")
 fresh, reference = servers.TOOLS / "reference", servers.ROOT / "data" / "reference"
 shutil.rmtree(fresh, ignore_errors=True)

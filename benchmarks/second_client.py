@@ -6,7 +6,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from labutils.claims import published
+from labutils.analysis.claims import published
 from support import servers
 from support.commands import claims_of, labutils
 from support.neighbours import second_client, shared_model

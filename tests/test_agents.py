@@ -8,13 +8,13 @@ from datetime import date
 import psutil
 import pytest
 
-from labutils import server
-from labutils.errors import LabError
+from labutils.common.errors import LabError
+from labutils.servers import private
 from labutils.traffic.agents import description, sandbox
 from labutils.traffic.agents.description import Call
-from labutils.traffic.agents.model import Script, user_message
 from labutils.traffic.agents.runner import run_agents
 from labutils.traffic.agents.schema import read_agents
+from labutils.traffic.agents.scripted_model import Script, user_message
 from support.commands import labutils, start, wait_for
 from support.servers import TOOLS
 
@@ -136,7 +136,7 @@ def test_ctrl_c_leaves_no_process_and_no_half_result(tmp_path, describe):
 def test_nothing_downloads_without_consent(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("LABUTILS_HOME", str(tmp_path / "tools"))
     monkeypatch.setattr(sys, "stdin", None)
-    monkeypatch.setattr(server, "users_ollama", lambda: None)
+    monkeypatch.setattr(private, "users_ollama", lambda: None)
     with pytest.raises(LabError, match="--download"):
         run_agents([], tmp_path / "out", False)
     notice = capsys.readouterr().out

@@ -9,11 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from labutils.errors import LabError
-from labutils.traffic import findings, recordings
-from labutils.traffic.audit import audit
-from labutils.traffic.inputs import read_turns
-from labutils.traffic.shapes import shared_length
+from labutils.common.errors import LabError
+from labutils.traffic.audit import explanations
+from labutils.traffic.audit.auditor import audit
+from labutils.traffic.audit.prompt_patterns import shared_length
+from labutils.traffic.logs.inputs import read_turns
+from labutils.traffic.record import recordings
 from support import talks
 from support.commands import labutils, pages_of
 from support.data import shared
@@ -214,7 +215,9 @@ def test_a_miss_on_an_intact_prompt_is_put_down_to_the_server(tmp_path):
     found = with_replies(file, [{"prompt_tokens": n, "cached_tokens": k, **timing} for n, k in counts])
     assert [turn.server_lost for turn in found.turns] == [None, None, "reported", None]
     assert [turn.cached_expected for turn in found.turns] == [0, 600, 700, 730]
-    assert [(cost.cause, cost.extra_tokens) for cost in findings.ranked(found.turns)] == [("server lost it", 700)]
+    assert [(cost.cause, cost.extra_tokens) for cost in explanations.costs_by_cause(found.turns)] == [
+        ("server lost it", 700)
+    ]
 
     times = [(600, 6.0), (700, 1.1), (730, 7.2), (830, 1.2)]
     found = with_replies(

@@ -66,7 +66,7 @@ def test_a_paid_endpoint_gets_no_prompt_without_consent_and_no_more_than_was_ann
         sent.append(total)
         return fakes.deepseek_usage(total, cached)
 
-    sizes = ["--only", "1,5,6,7", "--tokens", "2000", "--depth", "4000", "--repeats", "1"] * (command == "study")
+    sizes = ["--only", "1,5,6,7", "--tokens", "2000", "--depth", "4000", "--repeats", "1"] if command == "study" else []
     with fakes.serving(fakes.hosted("someone", usage)) as url:
         arguments = [command, "--host", url, "--api-key-env", "KEY", *sizes]
         refused = labutils(*arguments, cwd=tmp_path, env={"KEY": "sk-secret"}, expect=1)

@@ -6,16 +6,16 @@ import tarfile
 import pytest
 import requests
 
-from labutils.calibration import count_tokens
-from labutils.clients import Endpoint, connect
+from labutils.clients.address import Address, parse_host
 from labutils.clients.architecture import is_stepped, kv_bytes_per_token
-from labutils.clients.endpoint import parse_host
+from labutils.clients.detect import client_for
 from labutils.clients.usage import numeric_fields, read_reply
-from labutils.errors import LabError
+from labutils.common.errors import LabError
+from labutils.measure.calibration import count_tokens
+from labutils.measure.trial import Trial
 from labutils.prompts import QUESTION
-from labutils.rig import Rig
-from labutils.trial import Trial
-from labutils.visibility import count_as_sent
+from labutils.servers.server import ServerOptions, open_connection
+from labutils.tables.visibility import count_as_sent
 from support import fakes
 from support.data import shared
 from support.mac import M5_64GB, simulated_mac
@@ -42,8 +42,7 @@ HELLO = {"messages": [{"role": "user", "content": "hello"}]}
         "HTTPS://box/": "https://box:443",
         "box:1234/ollama/": "http://box:1234/ollama",
         "ollama.com": "https://ollama.com:443",
-        "box:66000": "http://box:11434",
-        "https://box:-1": "https://box:443",
+        "box:65535": "http://box:65535",
     }.items(),
 )
 def test_hosts_are_read_as_ollama_reads_them(given, url):
@@ -57,16 +56,22 @@ def test_odd_addresses_are_refused_without_repeating_a_secret(given):
     assert "secret" not in str(refusal.value)
 
 
+@pytest.mark.parametrize("given", ["localhost:80800", "box:0", "https://box:-1", "box:8o80", "[::1]:65536/v1"])
+def test_a_port_that_cannot_be_is_an_error_and_not_ollamas_usual_one(given):
+    with pytest.raises(LabError, match="from 1 to 65535"):
+        parse_host(given)
+
+
 def test_a_key_goes_only_over_https_or_loopback(monkeypatch):
     monkeypatch.setenv("KEY", "sk-secret")
     for host in ["https://api.example", "localhost:1", "[::1]:1"]:
-        endpoint = Endpoint.named(host, "KEY")
+        endpoint = Address.parse(host, "KEY")
         assert endpoint.headers == {"Authorization": "Bearer sk-secret"} and "secret" not in repr(endpoint)
     for host, key, headers in [("box.example", "KEY", []), ("127.0.0.1.example", None, ["X-Api-Key: sk-secret"])]:
         with pytest.raises(LabError, match="HTTPS or loopback"):
-            Endpoint.named(host, key, headers)
+            Address.parse(host, key, headers)
     with pytest.raises(LabError, match=r"^(?!.*sk-secret)"):
-        Endpoint.named("localhost", "sk-secret")
+        Address.parse("localhost", "sk-secret")
 
 
 def test_no_key_is_sent_unless_named_and_none_is_echoed_or_redirected(monkeypatch, tmp_path):
@@ -81,10 +86,10 @@ def test_no_key_is_sent_unless_named_and_none_is_echoed_or_redirected(monkeypatc
         return (307, said, {"Location": "/elsewhere"}) if request.chat else usual(request)
 
     with fakes.serving(answer) as url:
-        connect(Endpoint.named(url))
+        client_for(Address.parse(url))
         assert not any("Authorization" in request.headers for request in seen)
         with pytest.raises(LabError, match=r"bad Bearer \[hidden\]"):
-            connect(Endpoint.named(url, "OPENAI_API_KEY")).chat("the-model", HELLO, None)
+            client_for(Address.parse(url, "OPENAI_API_KEY")).chat("the-model", HELLO, None)
     assert "/elsewhere" not in [request.path for request in seen]
 
 
@@ -116,12 +121,11 @@ def test_usage_in_each_spelling(record, total, cached, as_sent):
 
 
 def cold_and_repeated(answer, model="the-model"):
-    with fakes.serving(answer) as url:
-        client = connect(Endpoint(url))
-        rig = Rig(client, model, client.model_info(model), 4096)
-        trial = Trial(rig, count_tokens(rig))
+    with fakes.serving(answer) as url, open_connection(ServerOptions(url, model)) as connection:
+        connection.context = 4096
+        trial = Trial(connection, count_tokens(connection))
         system = trial.fresh_prompt(1000)
-        return client.server.kind, trial.ask("cold", system, QUESTION), trial.ask("again", system, QUESTION)
+        return connection.server.kind, trial.ask("cold", system, QUESTION), trial.ask("again", system, QUESTION)
 
 
 ERAS = {
@@ -156,8 +160,8 @@ def test_lm_studio_is_known_and_offers_only_its_loaded_model():
     ]
     answer = fakes.hosted("organization_owner", lambda n, k: {"prompt_tokens": n}, {"/api/v0/models": {"data": listed}})
     with fakes.serving(answer) as url:
-        client = connect(Endpoint(url))
-        assert (client.server.kind, client.served_models()) == ("lm-studio", ["the-model"])
+        client = client_for(Address(url))
+        assert (client.server.kind, client.model_names()) == ("lm-studio", ["the-model"])
         assert client.model_info("the-model").context == 4096
 
 
@@ -179,7 +183,7 @@ def test_each_shape_of_overflow_is_named(said):
     usual = fakes.ollama_era("0.33.0", None)
     refusing = fakes.serving(lambda request: (400, {"error": said}) if request.chat else usual(request))
     with refusing as url, pytest.raises(LabError, match="longer than the server's context"):
-        connect(Endpoint(url)).chat("any", HELLO, 2048)
+        client_for(Address(url)).chat("any", HELLO, 2048)
 
 
 @pytest.mark.parametrize(
@@ -190,7 +194,7 @@ def test_recorded_streams(name, hit):
         stream = archive.extractfile(f"server-replies/{name}_stream.sse").read()
     usual = fakes.hosted("vllm", None)
     with fakes.serving(lambda request: (200, stream) if request.chat else usual(request)) as url:
-        reply = connect(Endpoint(url)).chat("the-model", HELLO, None)
+        reply = client_for(Address(url)).chat("the-model", HELLO, None)
     assert reply.prompt_tokens > 100 and reply.prefill_s is None
     assert hit == (None if reply.cached_tokens is None else reply.cached_tokens > reply.prompt_tokens / 2)
 
@@ -228,11 +232,9 @@ def test_a_model_that_refuses_one_token_is_asked_for_sixteen(said):
 
 def test_of_two_builds_under_one_name_the_one_that_runs_is_described_and_unloaded(tmp_path):
     with simulated_mac(tmp_path, M5_64GB) as mac:
-        client = connect(Endpoint(mac.url))
+        client = client_for(Address(mac.url))
         mac.preload("qwen3.5:9b")
         (loaded,) = requests.get(f"{mac.url}/api/ps").json()["models"]
-        assert client.model_info("qwen3.5:9b").digest == loaded["digest"] and client.installed_models() == [
-            "qwen3.5:9b"
-        ]
+        assert client.model_info("qwen3.5:9b").digest == loaded["digest"] and client.model_names() == ["qwen3.5:9b"]
         client.unload("qwen3.5:9b")
         assert client.running_models() == []

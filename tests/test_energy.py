@@ -7,8 +7,11 @@ import pandas as pd
 import papermill
 import pytest
 
-from labutils import energy, load_run, notebooks, paths
-from labutils.tables import per_request
+from labutils import load_run
+from labutils.common import paths
+from labutils.measure import energy
+from labutils.study import notebooks
+from labutils.tables import energy_per_request
 
 # A card that draws 20 W, plus WORKING watts for as long as the server's processes are on the CPU.
 FAKE_NVML = """
@@ -35,7 +38,7 @@ def test_joules_are_above_idle_and_a_meter_that_sees_nothing_gives_none(ollama, 
     run = load_run(tmp_path / "run")
     windows = run.experiment("hits_and_misses").dropna(subset="window_s")
     assert len(windows) == 6 and (windows.window_s >= 0.5).all()
-    outcome, caption = run.outcomes["energy-2x"], run.findings["06_energy"].blocks["outputs"].text
+    outcome, caption = run.outcomes["energy-2x"], run.findings["06_energy"].items["outputs"].text
     if working_watts:
         assert outcome.measured > 1.3 and outcome.verdict == "same_effect" and "NVIDIA" in caption
     else:
@@ -50,7 +53,7 @@ def test_idle_is_subtracted_and_a_stuck_counter_is_left_out():
         same | {"case": "miss", "window_requests": 2, "gpu_joules": 220, "cpu_joules": 50},
         same | {"case": "hit", "window_requests": 100, "gpu_joules": 120, "cpu_joules": 0},
     ]
-    table = per_request(pd.DataFrame(windows))
+    table = energy_per_request(pd.DataFrame(windows))
     assert list(table.joules) == [100, 1] and "cpu_joules" not in table
 
 

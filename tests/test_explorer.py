@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from labutils import load_run
 from labutils.explorer import Explorer
 from labutils.explorer.browse import SIGNALS
-from labutils.stats import written
+from labutils.stats import format_quantity
 from support import fakes, talks
 from support.browser import CHROMIUM, explorer_page
 from support.servers import ROOT
@@ -27,7 +27,7 @@ def test_in_jupyterlab_a_slider_and_a_switch_of_runs_change_the_numbers(workspac
         for name, folder in [("mine", workspace / "data/runs/mine"), ("reference", ROOT / "data/reference")]:
             page.locator("select[multiple]").select_option(name)
             cold = load_run(folder).experiment("cases_a_to_e").query("case == 'A: cold'").prefill_s.median()
-            expect(page.locator(".widget-html table").first).to_contain_text(written(cold))
+            expect(page.locator(".widget-html table").first).to_contain_text(format_quantity(cold))
 
         page.get_by_role("tab", name="What if").click()
         summary = page.locator("table", has_text="seconds waited")
@@ -98,7 +98,7 @@ def reused_share(live, text):
     live.prompt.value = text
     live.send.click()
     reused, reread = (
-        re.findall(f'class="{kind}"[^>]*>([^<]*)', live.outcome.value)[-1] for kind in ("reused", "reread")
+        re.findall(f'class="{kind}"[^>]*>([^<]*)', live.answer.value)[-1] for kind in ("reused", "reread")
     )
     return len(reused) / len(reused + reread)
 
@@ -109,8 +109,8 @@ def test_live_colours_follow_what_the_server_did(workspace, ollama):
     live.host.value, live.model.value = ollama, "builtin"
     try:
         assert reused_share(live, text) < 0.5
-        assert reused_share(live, f"{text} <script>") > 0.9 and "<script>" not in live.outcome.value
-        assert "inferred from the time" in live.outcome.value
+        assert reused_share(live, f"{text} <script>") > 0.9 and "<script>" not in live.answer.value
+        assert "inferred from the time" in live.answer.value
         assert reused_share(live, f"X{text}") < 0.5
         with fakes.serving(fakes.hosted("forgetful", lambda total, _: fakes.deepseek_usage(total, 0))) as url:
             live.host.value, live.model.value = url, ""

@@ -12,7 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from labutils import load_run, server
+from labutils import load_run
+from labutils.common.processes import free_port
 from support import fakes, servers
 from support.commands import PRIVATE, SMALL, all_gone, claims_of, labutils, pages_of, start, wait_for
 from support.neighbours import bursts
@@ -115,9 +116,6 @@ def test_after_sigkill_nothing_is_left_running_and_the_study_continues(tmp_path)
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_stops_the_private_server(tmp_path, ending):
-    def default_interrupt():  # a shell's background jobs ignore it
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
     with start(
         "study",
         "--only",
@@ -128,7 +126,6 @@ def test_an_interrupt_stops_the_private_server(tmp_path, ending):
         "run",
         python=PRIVATE,
         cwd=tmp_path,
-        preexec_fn=default_interrupt,
     ) as process:
         wait_for(lambda: trial_keys(tmp_path / "run"))
         children = psutil.Process(process.pid).children(recursive=True)
@@ -147,7 +144,7 @@ def test_the_users_own_ollama_runs_with_their_models_and_prunes_nothing(tmp_path
     os.utime(stray, (0, 0))
     path = f"{Path(servers.program('ollama', 'ollama')).parent}:{os.environ['PATH']}"
     env = {"HOME": str(tmp_path), "PATH": path, "OLLAMA_MODELS": "", "LABUTILS_HOME": str(tmp_path / "tools")}
-    theirs = ("-c", PRIVATE[1].replace("server.users_ollama = lambda: None; ", ""))
+    theirs = ("-c", PRIVATE[1].replace("private.users_ollama = lambda: None; ", ""))
     assert "started for this check" in labutils("check", python=theirs, cwd=tmp_path, env=env).stdout
     assert list(stray.parent.iterdir()) == [stray] and (tmp_path / ".ollama/models/manifests").is_dir()
     assert not (tmp_path / "tools/ollama").exists()
@@ -168,7 +165,7 @@ def test_mistakes_get_one_line_and_leave_nothing(ollama, tmp_path):
     (tmp_path / "full").mkdir()
     (tmp_path / "full/notes.txt").touch()
     for arguments, message in [
-        (["--host", f"127.0.0.1:{server.free_port()}"], "No server answers"),
+        (["--host", f"127.0.0.1:{free_port()}"], "No server answers"),
         (["--host", ollama, "--model", "nothing:1b"], "does not have nothing:1b"),
         (["--host", ollama, "--model", "builtin", "--depth-model", "nothing"], "does not have nothing"),
         (["--host", ollama, "--run", "full"], "holds other files"),

@@ -8,12 +8,13 @@ import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
-from labutils import claims, prompts, whatif
-from labutils.cost import CostModel
-from labutils.errors import LabError
-from labutils.fingerprint import fingerprint
-from labutils.privacy import scrub
-from labutils.stats import STAGES, contrast, estimate, written
+from labutils import prompts
+from labutils.analysis import verdicts, what_if
+from labutils.analysis.cost_model import CostModel
+from labutils.common.errors import LabError
+from labutils.common.privacy import scrub
+from labutils.measure.notebook.fingerprint import fingerprint
+from labutils.stats import STAGES, contrast, estimate, format_quantity
 
 SIZER = prompts.Sizer(smallest=30, per_message=5, per_word=1, per_character=0.6)
 COST = CostModel(a=0.04, b=2e-3, c=3e-8, d=1e-6, longest=13_220)  # about the article's machine
@@ -56,7 +57,7 @@ def test_a_contrast_ends_where_the_rank_test_starts_to_reject(m, n, seed):
     ],
 )
 def test_numbers_are_written_plainly(value, unit, text):
-    assert written(value, unit) == text
+    assert format_quantity(value, unit) == text
 
 
 @pytest.mark.parametrize(
@@ -87,7 +88,7 @@ def test_numbers_are_written_plainly(value, unit, text):
     ],
 )
 def test_verdicts_follow_the_rules(claim, values, context, verdict):
-    assert claims.judge(claim, estimate(values), **context).verdict == verdict
+    assert verdicts.judge(claim, estimate(values), **context).verdict == verdict
 
 
 @given(st.lists(st.integers(5, 400), min_size=2, max_size=8), st.floats(0.05, 0.95))
@@ -129,7 +130,7 @@ def test_a_time_past_any_miss_gives_no_count():
 
 
 def test_the_presets_are_the_articles_cases():
-    turns = {name: whatif.predict(COST, scenario) for name, scenario in whatif.PRESETS.items()}
+    turns = {name: what_if.predict(COST, scenario) for name, scenario in what_if.PRESETS.items()}
     for name, rate in [("97% cached", 0.97), ("92% cached", 0.92)]:
         assert turns[name].cached_expected.sum() / turns[name].prompt_tokens.sum() == pytest.approx(rate, abs=5e-4)
     early, late = (turns[f"Break at turn {turn}"] for turn in (2, 200))

@@ -53,7 +53,7 @@ def test_the_articles_laptop_runs_the_whole_study_at_the_articles_size(tmp_path)
     assert run.experiment("grow_and_break").unloaded_first.sum() == 1
 
     # llama3.2 prints tools in the last user turn, where changing them would look free.
-    assert "last user turn" in run.findings["07_break_causes"].blocks["tools"].text
+    assert "last user turn" in run.findings["07_break_causes"].items["tools"].text
     costs = tables.broken_against_fixed(run.experiment("broken_and_fixed").query("turns == 10"))
     assert costs.tokens["tool added last"] > 4_000 and run.outcomes["advice"].verdict == "same_effect"
 
@@ -134,14 +134,17 @@ def test_hit_rates_that_nobody_counted_on_a_hybrid_earn_no_verdict(tmp_path):
 @pytest.mark.parametrize(("model", "stepped"), [("qwen3.5:9b", True), ("qwen3:4b-mlx", False)])
 @pytest.mark.parametrize("counts", [True, False])
 def test_steps_are_found_from_behaviour_where_no_metadata_shows_them(tmp_path, model, stepped, counts):
-    unknown_family = (
-        "from labutils import cli, environment, session; from labutils.clients import architecture; "
-        "from labutils.links import Link; from types import SimpleNamespace; "
-        "architecture._FULL_ATTENTION_EVERY.clear(); "
-        "opened = session.open_session(session.Access()); server = opened.__enter__(); "
-        f"link = Link.to(server, 'main', server.choose('main', '{model}')); before = link.model.stepped; "
-        "environment.add_subject(SimpleNamespace(subjects={}), 'main', link, 13_220); print(before, link.model.stepped)"
-    )
+    unknown_family = f"""
+from labutils.clients import architecture
+from labutils.measure.calibration import calibrate
+from labutils.servers.server import ServerOptions, open_connection
+
+architecture._FULL_ATTENTION_EVERY.clear()
+with open_connection(ServerOptions(model="{model}")) as connection:
+    before = connection.model.stepped
+    calibrate(connection.sized_for(13_220))
+print(before, connection.model.stepped)
+"""
     with simulated_mac(tmp_path, M5_16GB, models=(model,), counts=counts) as mac:
         assert labutils(python=["-c", unknown_family], cwd=tmp_path, env=mac.env).stdout == f"False {stepped}\n"
 
@@ -281,6 +284,6 @@ def test_a_later_pass_that_fails_keeps_the_earlier_findings(tmp_path):
         study(mac, tmp_path, "--only", "mine")
         write_notebook(tmp_path, "20_mine", OWN_NOTEBOOK + "run.say('a', 'second'); 1 / 0")
         assert "ZeroDivisionError" in study(mac, tmp_path, expect=1).stderr
-    assert load_run(tmp_path / "run").findings["20_mine"].blocks["a"].text == "first"
+    assert load_run(tmp_path / "run").findings["20_mine"].items["a"].text == "first"
     assert "The last pass of 20_mine failed" in pages_of(tmp_path / "run/report.pdf")[0]
     assert "ZeroDivisionError" in (tmp_path / "run/notebooks/20_mine.ipynb").read_text()

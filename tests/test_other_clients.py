@@ -12,8 +12,8 @@ from support.neighbours import second_client, shared_model
 
 IMPATIENT = (
     "-c",
-    "import sys; from labutils import attempts, check, cli; "
-    "attempts.PATIENCE_S = check.PATIENCE_S = 1; sys.exit(cli.main())",
+    "import sys; from labutils.commands import cli; from labutils.measure import cache_check; "
+    "from labutils.servers import retries; retries.PATIENCE_S = cache_check.PATIENCE_S = 1; sys.exit(cli.main())",
 )
 
 

@@ -1,21 +1,25 @@
 """Memory, the parameters of the plan, the stages of an open verdict, and the limit on paid tokens."""
 
+import re
 from types import SimpleNamespace
 
+import nbformat
 import numpy as np
 import papermill
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from labutils import claims, memory, notebooks, plan
-from labutils.allowance import Allowance
-from labutils.errors import AllowanceSpent, LabError
-from labutils.machine import GIB
-from labutils.models import DEFAULT_MODELS
-from labutils.schedule import next_stage
-from labutils.schema import Settings
+from labutils.analysis import verdicts
+from labutils.clients.allowance import Allowance
+from labutils.common.errors import AllowanceSpent, LabError
+from labutils.runs.conditions import GIB
+from labutils.runs.records import Settings
+from labutils.servers import memory
+from labutils.servers.models import DEFAULT_MODELS
 from labutils.stats import estimate
+from labutils.study import notebooks, plan
+from labutils.study.schedule import next_stage
 
 QWEN = DEFAULT_MODELS["main"]
 
@@ -42,8 +46,11 @@ def test_a_notebooks_defaults_are_the_uncut_plan():
     for name, file in notebooks.discover().items():
         planned = plan.size_parameters(name, plan.DEFAULT_SIZES)
         planned |= {count.parameter: count.target(manifest) for count in plan.counts(name, manifest)}
-        defaults = papermill.inspect_notebook(file)
-        assert {key: int(defaults[key]["default"]) for key in planned} == planned
+        code = "\n".join(cell.source for cell in nbformat.read(file, 4).cells)
+        defaults = dict(re.findall(r'^(\w+) = run.parameter\("\1", \1, default=(\w+)\)', code, re.MULTILINE))
+        in_first_cell = papermill.inspect_notebook(file)
+        assert {key: int(defaults[key]) for key in planned} == planned
+        assert {key: in_first_cell[key]["default"] for key in defaults} == dict.fromkeys(defaults, "None")
 
 
 def stages_from(first):
@@ -66,14 +73,14 @@ def test_the_intervals_of_all_stages_together_hold_the_median_95_times_in_100(fi
 
 
 def test_one_outlier_leaves_six_trials_open_and_twelve_settled():
-    six, twelve = (claims.judge("head-break", estimate([0.3] + [1.0] * (n - 1))) for n in (6, 12))
+    six, twelve = (verdicts.judge("head-break", estimate([0.3] + [1.0] * (n - 1))) for n in (6, 12))
     assert (six.verdict, six.undecided, twelve.verdict, twelve.undecided) == ("inconclusive", True, "reproduced", False)
-    assert not claims.judge("head-break", estimate([0.6, 0.7] * 3)).undecided  # between two rules, for any number
-    assert not claims.judge("head-break", estimate([0.3, 1.0] * 3), void="no hit").undecided
+    assert not verdicts.judge("head-break", estimate([0.6, 0.7] * 3)).undecided  # between two rules, for any number
+    assert not verdicts.judge("head-break", estimate([0.3, 1.0] * 3), void="no hit").undecided
 
 
 def test_doubtful_trials_can_confirm_a_claim_but_not_refute_it():
-    verdicts = [claims.judge("head-break", estimate([share]), doubt="busy").verdict for share in (1.0, 0.1)]
+    verdicts = [verdicts.judge("head-break", estimate([share]), doubt="busy").verdict for share in (1.0, 0.1)]
     assert verdicts == ["reproduced", "inconclusive"]
 
 

@@ -14,13 +14,13 @@ from contextlib import contextmanager
 import pytest
 import requests
 
-from labutils import server
-from labutils.errors import LabError
-from labutils.session import Access, open_session
-from labutils.traffic import recordings
-from labutils.traffic.audit import audit
-from labutils.traffic.recorder import recording
-from labutils.traffic.replies import read_chunks
+from labutils.common.errors import LabError
+from labutils.common.processes import free_port
+from labutils.servers.server import ServerOptions, open_connection
+from labutils.traffic.audit.auditor import audit
+from labutils.traffic.record import recordings
+from labutils.traffic.record.proxy import recording
+from labutils.traffic.record.reply_streams import read_chunks
 from support import talks
 from support.commands import start, wait_for
 
@@ -70,13 +70,15 @@ def recorder(upstream, out):
 
 
 def test_each_of_ollamas_four_apis_gets_a_live_line_with_its_cached_share(ollama, tmp_path):
-    with open_session(Access(ollama)) as session, recorder(ollama, tmp_path / "r.jsonl") as (process, url):
-        session.choose("main", "builtin")
+    with (
+        open_connection(ServerOptions(ollama, "builtin")) as model,
+        recorder(ollama, tmp_path / "r.jsonl") as (process, url),
+    ):
         process.stdout.readline()
         said = []
         for seed, api in enumerate(talks.APIS.values()):
             for turn, request in enumerate(talks.conversation(1, seed, system=talks.text(300, seed))):
-                path, body = api(request | {"model": session.names["main"], "reasoning_effort": "high"})
+                path, body = api(request | {"model": model.name, "reasoning_effort": "high"})
                 reply = requests.post(
                     url + path,
                     json=body
@@ -146,7 +148,7 @@ def test_requests_pass_unchanged_and_no_credential_is_written(tmp_path):
         "planted" not in (tmp_path / "r.jsonl").read_text() and (tmp_path / "r.jsonl").stat().st_mode & 0o777 == 0o600
     )
     line = lines_of(tmp_path / "r.jsonl")[0]
-    assert (line["reply"]["cached_tokens"], line["headers"]["x-session-id"], line["format"]) == (4, "s1", 1)
+    assert (line["reply"]["cached_tokens"], line["headers"]["x-server-id"], line["format"]) == (4, "s1", 1)
 
 
 def test_32_streams_arrive_byte_for_byte_and_unbuffered(tmp_path):
@@ -197,7 +199,7 @@ def test_errors_cuts_and_disconnects_pass_through_and_are_recorded(tmp_path):
         with pytest.raises(requests.Timeout):
             requests.post(f"{url}/api/chat", json=CHAT | {"fault": "silence"}, timeout=0.5)
         assert hung_up.wait(20)
-    with recording(f"127.0.0.1:{server.free_port()}", out) as url:
+    with recording(f"127.0.0.1:{free_port()}", out) as url:
         assert requests.post(f"{url}/api/chat", json=CHAT).status_code == 502
     assert [(line["status"], line["complete"]) for line in lines_of(out)] == [
         (429, True),

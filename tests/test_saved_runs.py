@@ -10,9 +10,12 @@ import papermill
 import pytest
 from matplotlib import pyplot
 
-from labutils import compare, load_run, paths, plots, tidy
-from labutils.errors import LabError
-from labutils.traffic.audit import audit
+from labutils import load_run, plots
+from labutils.common import paths
+from labutils.common.errors import LabError
+from labutils.reporting import comparison
+from labutils.runs.samples import SAMPLE_COLUMNS
+from labutils.traffic.audit.auditor import audit
 from support.commands import claims_of, labutils, pages_of
 from support.servers import ROOT
 
@@ -142,7 +145,7 @@ def test_with_no_run_of_ones_own_the_report_is_the_references(tmp_path):
 def test_every_column_is_documented(finished_run):
     manual = (ROOT / "docs/formats.md").read_text()
     run = load_run(finished_run)
-    assert set(tidy.COLUMNS) <= set(run.samples)
+    assert set(SAMPLE_COLUMNS) <= set(run.samples)
     assert [
         name
         for name in [*run.samples, *load_run(REFERENCE).samples, *run.left_out, *run.claims]
@@ -176,7 +179,7 @@ def test_a_comparison_gives_intervals_and_says_what_else_differs(finished_run, t
 
 
 def test_a_planted_slowdown_is_recovered():
-    cold = compare.quantities(load_run(REFERENCE))["Cold read"]
-    slower = compare.Measured([3 * value for value in cold.values], "s", cold.tokens)
-    change, unit = compare.difference(slower, cold)
+    cold = comparison.quantities(load_run(REFERENCE))["Cold read"]
+    slower = comparison.Measured([3 * value for value in cold.values], "s", cold.tokens)
+    change, unit = comparison.difference(slower, cold)
     assert unit == "×" and 1 < change.low <= 3 <= change.high and change.value == pytest.approx(3)

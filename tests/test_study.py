@@ -11,8 +11,10 @@ import nbformat
 import papermill
 import pytest
 
-from labutils import load_run, notebooks, paths, tables
-from labutils.claims import published
+from labutils import load_run, tables
+from labutils.analysis.claims import published
+from labutils.common import paths
+from labutils.study import notebooks
 from support import servers
 from support.commands import SMALL, claims_of, labutils, pages_of, write_notebook
 
@@ -71,8 +73,8 @@ def test_each_way_of_breaking_is_seen_to_break_and_each_fix_to_append(finished_r
 
 def test_with_no_agents_or_traces_the_reference_tables_are_shown_as_such(finished_run):
     findings = load_run(finished_run).findings
-    assert "From the reference run" in findings["08_real_agents"].blocks["matrix"].text
-    assert "From the reference run" in findings["09_real_traces"].blocks["depths"].text
+    assert "From the reference run" in findings["08_real_agents"].items["matrix"].text
+    assert "From the reference run" in findings["09_real_traces"].items["depths"].text
     assert not (finished_run / "derived").exists()
 
 
@@ -187,7 +189,9 @@ def test_the_wheel_carries_what_the_study_needs(ollama, tmp_path):
     subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, servers.ROOT], check=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     env = {"PYTHONPATH": str(tmp_path / "site")}
-    where = labutils(python=["-c", "from labutils import paths; print(paths.bundled(''))"], cwd=tmp_path, env=env)
+    where = labutils(
+        python=["-c", "from labutils.common import paths; print(paths.bundled(''))"], cwd=tmp_path, env=env
+    )
     assert where.stdout.strip() == str(tmp_path / "site/labutils/bundled")
     labutils("report", cwd=tmp_path, env=env)
     labutils("study", "--host", ollama, *SMALL, "--only", "setup", cwd=tmp_path, env=env)

@@ -10,9 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from labutils.cost import CostModel
-from labutils.errors import LabError
-from labutils.traffic import download, fleet_plots, production, resampling, traces, turns
+from labutils import plots
+from labutils.analysis.cost_model import CostModel
+from labutils.common.errors import LabError
+from labutils.traffic.logs import download, measures, resampling, traces, turns
 from support import fakes
 from support.data import shared
 
@@ -46,10 +47,10 @@ def test_the_public_traces_give_an_independent_script_s_table(public):
 
 
 def test_the_stored_sums_are_small_and_give_the_same_rates(public):
-    stored = resampling.packed(production.sums(public))
-    assert sum(len(table.to_json(orient="table")) for table in (stored, production.workload(public))) < 145_000
-    fleet = resampling.Resampled(resampling.unpacked(stored))
-    rate = production.estimate(production.measures(fleet), "depth-rate")
+    stored = resampling.pack_sums(measures.conversation_sums(public))
+    assert sum(len(table.to_json(orient="table")) for table in (stored, measures.workload(public))) < 145_000
+    fleet = resampling.Resampled(resampling.unpack_sums(stored))
+    rate = measures.estimate_of(measures.measures_table(fleet), "depth-rate")
     assert (rate.value, rate.low, rate.high) == pytest.approx((185 / 15_751, 0.0100, 0.0134), abs=0.0004)
     assert round(1000 * fleet.ratio("soon big", "soon").value, 1) == 3.8
     assert round(1000 * fleet.ratio("late big", "late").value) == 371
@@ -122,7 +123,7 @@ def test_a_cut_off_archive_is_named(tmp_path, form):
 
 
 def test_bucket_tops_are_inclusive_and_unknown_is_not_zero():
-    table = turns.table(
+    table = turns.turns_table(
         prompt_tokens=[32_000, 32_000, 128_000, 128_001, 128_001],
         predecessor=[None, 0, 1, 2, 3],
         cached_tokens=[0, 16_000, None, 0, 128_001],
@@ -130,7 +131,7 @@ def test_bucket_tops_are_inclusive_and_unknown_is_not_zero():
     assert table.outcome.tolist() == ["start", "break", "unknown", "break", "append"]
     counts = turns.by_depth(table)[["follow_ups", "known", "big_breaks"]]
     assert counts.to_numpy().T.tolist() == [[1, 0, 1, 2], [1, 0, 0, 2], [0, 0, 0, 1]]  # exactly half is not big
-    both = turns.joined([table, table])
+    both = turns.join_tables([table, table])
     assert both.predecessor.iloc[-1] == 8 and both.conversation.nunique() == 2
 
 
@@ -138,19 +139,19 @@ def test_predicted_waits_are_the_cost_model_s_and_figures_need_no_depth(tmp_path
     prompts = [range(100), range(130), range(50, 250), range(50, 400)]
     table = traces.read_traces(write_trace(tmp_path / "t.json", requests_of(prompts)))
     cost = CostModel(0.1, 1e-3, 1e-7, 1e-5, longest=20_000)
-    waits = production.predicted_waits(production.workload(table), cost)
+    waits = measures.predicted_waits(measures.workload(table), cost)
     each = cost.seconds(table.cached_tokens, table.prompt_tokens)
     expected = {"first request": each[0], "pure append": each[1] + each[3], "big break": each[2]}
     assert waits.predicted_s.to_dict() == pytest.approx(expected)
     assert waits.extrapolated_s.sum() == pytest.approx(each[3])
-    sums = production.sums(table)
-    assert fleet_plots.big_breaks_by_depth(sums).get_title("left") == "No follow-up here goes past 128k"
-    assert "61.6%" in fleet_plots.uncached_by_length(sums).get_title("left")
+    sums = measures.conversation_sums(table)
+    assert plots.big_breaks_by_depth(sums).get_title("left") == "No follow-up here goes past 128k"
+    assert "61.6%" in plots.uncached_by_length(sums).get_title("left")
 
 
 def test_an_empty_table_has_four_depths_and_no_measures():
-    assert turns.by_depth(turns.joined([])).follow_ups.tolist() == [0] * 4
-    assert production.summary(turns.joined([])).empty
+    assert turns.by_depth(turns.join_tables([])).follow_ups.tolist() == [0] * 4
+    assert measures.overall_measures(turns.join_tables([])).empty
 
 
 @pytest.fixture

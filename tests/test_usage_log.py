@@ -9,10 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from labutils.errors import LabError
-from labutils.traffic import production, spellings
-from labutils.traffic.resampling import Resampled
-from labutils.traffic.usage_log import is_usage_log, read_usage_log
+from labutils.common.errors import LabError
+from labutils.traffic.logs import measures, spellings
+from labutils.traffic.logs.resampling import Resampled
+from labutils.traffic.logs.text_tables import measures_as_text
+from labutils.traffic.logs.usage_log import is_usage_log, read_usage_log
 from support import logs
 
 LOG, _ = logs.planted(12, 15)
@@ -45,7 +46,7 @@ def nested(row):
 
 
 def measured(table):
-    return production.measures(Resampled(production.sums(table))).set_index("key")
+    return measures.measures_table(Resampled(measures.conversation_sums(table))).set_index("key")
 
 
 SPELLINGS = {
@@ -84,7 +85,7 @@ def test_spelling_changes_nothing(read, spelling):
 @given(st.lists(st.datetimes(pd.Timestamp("2020"), pd.Timestamp("2030")), min_size=1, max_size=5), st.booleans())
 def test_clocks_are_read_exactly(moments, twelve_hours):
     layout = "%b %d, %Y %I:%M:%S.%f %p" if twelve_hours else "%Y/%m/%d %H:%M:%S,%f"
-    seconds, *_ = spellings.times(pd.Series([f"{moment:{layout}}" for moment in moments], dtype=object), True)
+    seconds, *_ = spellings.read_times(pd.Series([f"{moment:{layout}}" for moment in moments], dtype=object), True)
     assert seconds == pytest.approx([pd.Timestamp(moment).timestamp() for moment in moments], abs=1e-5, rel=0)
 
 
@@ -173,16 +174,16 @@ def test_intervals_hold_the_planted_rates(read):
 def test_pooling_many_conversations_keeps_the_interval(read, monkeypatch):
     table = read(csv(logs.planted(900, 12)[0]))
     exact = measured(table).loc["steady"]
-    monkeypatch.setattr("labutils.traffic.resampling.MAX_ROWS", 200)
+    monkeypatch.setattr("labutils.traffic.logs.resampling.MAX_ROWS", 200)
     pooled = measured(table).loc["steady"]
-    assert len(production.sums(table)) == 200 and (pooled.value, pooled.conversations) == (exact.value, 900)
+    assert len(measures.conversation_sums(table)) == 200 and (pooled.value, pooled.conversations) == (exact.value, 900)
     assert pooled.high - pooled.low == pytest.approx(exact.high - exact.low, rel=0.2)
 
 
 def test_a_few_long_conversations_give_no_interval(read):
-    summary = production.summary(read(csv(logs.planted(4, 500)[0])))
+    summary = measures.overall_measures(read(csv(logs.planted(4, 500)[0])))
     assert len(summary) > 10 and summary.low.isna().all() and summary.high.isna().all()
-    assert set(production.printed(summary)["95% interval"]) == {"too few cases"}
+    assert set(measures_as_text(summary)["95% interval"]) == {"too few cases"}
 
 
 def test_equal_clients_are_not_told_apart(read):
@@ -198,6 +199,6 @@ def test_equal_clients_are_not_told_apart(read):
 def test_the_summary_names_no_account_and_invents_no_row(read):
     table = read(csv(logs.planted(60)[0]))
     assert "accounts" in measured(table).index
-    assert "secret" not in production.sums(table).to_csv() + production.summary(table).to_csv()
+    assert "secret" not in measures.conversation_sums(table).to_csv() + measures.overall_measures(table).to_csv()
     bare = measured(read(csv(logs.planted(60)[0].iloc[:, :4])))
     assert not {"change-risk", "unexplained", "tool-turns", "energy", "wait", "uncached-range"} & set(bare.index)

@@ -57,7 +57,7 @@ report repeats their measurements, with Prompt Cache Lab #run.version, and sets 
 
 #for section in run.sections [
   = #section.title
-  #for piece in section.blocks {
+  #for piece in section.items {
     if piece.kind == "text" {
       par(piece.text)
     } else if piece.kind == "figure" {
@@ -67,6 +67,10 @@ report repeats their measurements, with Prompt Cache Lab #run.version, and sets 
       figure(plain-table(piece.rows), caption: piece.text)
     }
   }
+  #if section.claims.len() > 0 [
+    These verdicts are this notebook's own, and appear nowhere else in the report.
+    #claim-table(section.claims)
+  ]
 ]
 
 = All claims

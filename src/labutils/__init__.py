@@ -1,16 +1,23 @@
-"""Helpers for the Prompt Cache Lab notebooks: `open_run` measures, `load_run` reads."""
+"""Helpers for the Prompt Cache Lab notebooks: `open_run` measures, and `load_run` reads."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from labutils.results import load_run
-    from labutils.run import open_run
+    from labutils.analysis.claims import published
+    from labutils.common.errors import LabError
+    from labutils.measure.notebook.run import open_run
+    from labutils.runs.saved_run import load_run
 
 __version__ = "0.2.0"
-__all__ = ["load_run", "open_run"]
+__all__ = ["LabError", "load_run", "open_run", "published"]
 
-_HOMES = {"load_run": "results", "open_run": "run"}
+_HOMES = {
+    "LabError": "common.errors",
+    "load_run": "runs.saved_run",
+    "open_run": "measure.notebook.run",
+    "published": "analysis.claims",
+}
 
 
 def __getattr__(name: str) -> Any:

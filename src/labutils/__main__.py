@@ -1,3 +1,3 @@
-from labutils.cli import main
+from labutils.commands.cli import main
 
 raise SystemExit(main())

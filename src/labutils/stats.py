@@ -7,7 +7,10 @@ from statistics import median
 
 import msgspec
 
+__all__ = ["CLEAR_HIT", "NO_HIT", "Estimate", "contrast", "estimate", "format_quantity"]
+
 CLEAR_HIT = 2  # times faster than cold; the speedup claim's own threshold
+NO_HIT = "The cache gave no clear hit in this run, so there was nothing to lose."
 SHORTEST_TIMED_S = 0.02  # a quicker read is lost in the clock's jitter
 MIN_FOR_INTERVAL = 6  # with fewer values, even the whole range holds the median less than 95% of the time
 # While a verdict is open, a study adds trials up to these counts. Each further look is a further chance of
@@ -24,28 +27,38 @@ class Estimate(msgspec.Struct, frozen=True):
 
     def text(self, unit: str = "") -> str:
         if self.spread == "single value":
-            return f"{written(self.value, unit)} (n = 1)"
-        bounds = f"{written(self.low, unit)} to {written(self.high, unit)}"
-        return f"{written(self.value, unit)} ({self.spread} {bounds}, n = {self.n})"
+            return f"{format_quantity(self.value, unit)} (n = 1)"
+        bounds = f"{format_quantity(self.low, unit)} to {format_quantity(self.high, unit)}"
+        return f"{format_quantity(self.value, unit)} ({self.spread} {bounds}, n = {self.n})"
 
 
 def estimate(values: Iterable[float]) -> Estimate:
-    """The median, between the order statistics that hold the true one at least 95% of the time."""
+    """Return the median, with the two values between which the true median lies at least 95% of the time."""
     ordered = sorted(map(float, values))
     n = len(ordered)
     if not n or not all(map(math.isfinite, ordered)):
         raise ValueError("an estimate needs at least one value, and all of them finite")
-    outside, ways = 0, 1
-    while (ways := ways + math.comb(n, outside + 1)) * 40 <= 2**n:
-        outside += 1
+    outside = _values_outside(n)
     if n in STAGES:
         outside -= 1
-    spread = "95% interval" if n >= MIN_FOR_INTERVAL else "range" if n > 1 else "single value"
+    spread = "95% interval"
+    if n < MIN_FOR_INTERVAL:
+        spread = "range" if n > 1 else "single value"
     return Estimate(median(ordered), ordered[outside], ordered[-1 - outside], n, spread)
 
 
+def _values_outside(n: int) -> int:
+    """Return how many of n values can be left out at each end, with at most 2.5% of error on either side."""
+    outside = 0
+    tail = 1 + n  # of the 2**n ways for values to fall about the median, those with at most one on this side
+    while 40 * tail <= 2**n:
+        outside += 1
+        tail += math.comb(n, outside + 1)
+    return outside
+
+
 def contrast(values: Sequence[float], baseline: Sequence[float], as_ratio: bool) -> Estimate:
-    """How two independent sets of trials differ: the median over all pairs, with Mann and Whitney's interval."""
+    """Return how two independent sets of trials differ: the median over all pairs, with Mann and Whitney's interval."""
     pairs = sorted(value / base if as_ratio else value - base for value in values for base in baseline)
     fewer, more = sorted((len(values), len(baseline)))
     if fewer < MIN_FOR_INTERVAL:
@@ -61,15 +74,23 @@ def contrast(values: Sequence[float], baseline: Sequence[float], as_ratio: bool)
     return Estimate(median(pairs), pairs[outside], pairs[-1 - outside], fewer, "95% interval")
 
 
-def written(value: float, unit: str = "") -> str:
-    """Three significant digits, or the whole number. A share takes the unit "%"."""
+def format_quantity(value: float, unit: str = "") -> str:
+    """Return three significant digits, or the whole number. A share of 1 takes the unit "%"."""
     if math.isnan(value):
         return "unknown"
     if unit == "%":
         value *= 100
+    suffix = unit if unit in ("", "%", "×") else f" {unit}"
+    return _digits(value) + suffix
+
+
+def _digits(value: float) -> str:
+    if math.isinf(value):
+        return "∞" if value > 0 else "-∞"
+    if abs(value) >= 1e18 or 0 < abs(value) < 1e-9:
+        return f"{value:.3g}"
     rounded = float(f"{value:.3g}")
     if value == int(value) or abs(rounded) >= 100:
-        digits = f"{value:,.0f}"
-    else:
-        digits = f"{value:.{2 - math.floor(math.log10(abs(rounded)))}f}"
-    return digits + (unit if unit in ("", "%", "×") else f" {unit}")
+        return f"{value:,.0f}"
+    decimals = 2 - math.floor(math.log10(abs(rounded)))
+    return f"{value:.{decimals}f}"

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from playwright.sync_api import sync_playwright
 
-from labutils.server import free_port
+from labutils.common.processes import free_port
 from support.commands import start, wait_for
 
 CHROMIUM = os.environ.get("LABUTILS_CHROMIUM") or shutil.which("chromium")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -15,8 +16,9 @@ SMALL = ["--model", "builtin", "--tokens", "3000", "--depth", "9000", "--repeats
 # As if nothing ran on Ollama's usual port, and the user had no Ollama: neither is touched.
 PRIVATE = (
     "-c",
-    "import sys; from labutils import cli, server, session; server.users_ollama = lambda: None; "
-    "session.DEFAULT_HOST = f'127.0.0.1:{server.free_port()}'; sys.exit(cli.main())",
+    "import sys; from labutils.commands import cli; from labutils.common.processes import free_port; "
+    "from labutils.servers import private, server; private.users_ollama = lambda: None; "
+    "server.DEFAULT_HOST = f'127.0.0.1:{free_port()}'; sys.exit(cli.main())",
 )
 
 
@@ -25,6 +27,7 @@ def start(*arguments, cwd, env=None, python=("-m", "labutils"), **more):
     return subprocess.Popen(
         [sys.executable, *python, *map(str, arguments)],
         cwd=cwd,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background jobs ignore it
         env=clean | {"LABUTILS_HOME": str(TOOLS)} | (env or {}),
         **{"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **more},
     )

@@ -9,8 +9,10 @@ from contextlib import contextmanager, suppress
 
 import requests
 
-from labutils import builtin_model, prompts
-from labutils.clients import Endpoint, connect
+from labutils import prompts
+from labutils.clients.address import Address
+from labutils.clients.detect import client_for
+from labutils.servers import builtin_model
 from support import servers
 
 _BURSTS = """
@@ -41,7 +43,7 @@ def bursts(busy_s, period_s, delay_s=0):
 @contextmanager
 def shared_model(url):
     """The built-in model under a name that two clients can use."""
-    client = connect(Endpoint(url))
+    client = client_for(Address(url))
     name = client.create("shared", {"template": builtin_model.GO_TEMPLATE}, servers.builtin_gguf().read_bytes())
     try:
         yield name

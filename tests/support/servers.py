@@ -9,8 +9,8 @@ from unittest import mock
 
 import requests
 
-from labutils import builtin_model, server
-from labutils.clients import Endpoint
+from labutils.servers import builtin_model, conda
+from labutils.servers.private import running_llama_server, running_ollama
 
 ROOT = Path(__file__).parents[2]
 TOOLS = ROOT / ".labutils" / "tests"
@@ -21,29 +21,27 @@ CHATML = "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>
 
 def program(package, name):
     with mock.patch.dict(os.environ, LABUTILS_HOME=str(TOOLS)):
-        return str(server.install(package, name))
+        return str(conda.install(package, name))
 
 
 @contextmanager
-def _serving(command, port, env):
-    with tempfile.TemporaryDirectory() as scratch:
-        log, endpoint = Path(scratch, "log"), Endpoint(f"http://127.0.0.1:{port}")
-        with server.tied_process(command, os.environ | env, log) as process:
-            server.wait_until_up(process, endpoint, log)
-            yield endpoint.url
-
-
 def ollama(home=TOOLS / "home", **env):
-    port = server.free_port()
     home.mkdir(parents=True, exist_ok=True)
-    env |= {"OLLAMA_HOST": f"127.0.0.1:{port}", "HOME": str(home), "OLLAMA_MODELS": str(home / "models")}
-    return _serving([program("ollama", "ollama"), "serve"], port, env)
+    env |= {"HOME": str(home), "OLLAMA_MODELS": str(home / "models")}
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        running_ollama(program("ollama", "ollama"), env, Path(log.name)) as address,
+    ):
+        yield address.url
 
 
+@contextmanager
 def llama_server(model, *flags):
-    port = server.free_port()
-    command = [program("llama.cpp", "llama-server"), "-m", str(model), "--port", str(port), *flags]
-    return _serving(command, port, {})
+    with tempfile.NamedTemporaryFile() as log:
+        with mock.patch.dict(os.environ, LABUTILS_HOME=str(TOOLS)):
+            starting = running_llama_server(model, flags, Path(log.name))
+        with starting as address:
+            yield address.url
 
 
 def builtin_gguf():

@@ -4,7 +4,7 @@ import copy
 import json
 import random
 
-from labutils.words import WORDS
+from labutils.common.filler_words import WORDS
 
 
 def text(words, seed):
@@ -55,8 +55,9 @@ def conversation(turns, seed=0, system=SYSTEM, words=60):
     messages = [{"role": "system", "content": system}]
     for turn in range(turns):
         call = {"id": f"c{seed}-{turn}", "type": "function", "function": {"name": "read", "arguments": '{"path":"a"}'}}
+        answer = [assistant(text(9, (seed, turn, "a")))] if turn > 0 else []
         steps = [
-            [*[assistant(text(9, (seed, turn, "a")))] * bool(turn), user(text(12, (seed, turn)))],
+            [*answer, user(text(12, (seed, turn)))],
             [
                 {"role": "assistant", "content": None, "tool_calls": [call]},
                 {"role": "tool", "tool_call_id": call["id"], "content": text(words, (seed, turn, "t"))},

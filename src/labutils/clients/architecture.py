@@ -1,9 +1,10 @@
 """What the metadata in Ollama's /api/show says about a model's layers."""
 
+import math
 import re
 from typing import Any
 
-from labutils.clients.base import Json
+from labutils.clients.http import Json
 
 USUAL_LAYER_BYTES = 4096  # a token's keys and values in one layer of most open models: 8 heads of 128, or 4 of 256
 
@@ -16,7 +17,7 @@ _FULL_ATTENTION_EVERY = {
 }
 
 
-def facts(shown: Json) -> dict[str, Any]:
+def layer_facts(shown: Json) -> dict[str, Any]:
     """Return the model's metadata without the family's name before each key, and that name as `family`."""
     listed = shown.get("model_info") or {}
     family = listed.get("general.architecture") or ""
@@ -39,7 +40,7 @@ def kv_bytes_per_token(facts: dict[str, Any]) -> int | None:
     layers, heads = facts.get("block_count"), facts.get("attention.head_count")
     if not layers:
         return None
-    full_layers = -(-layers // (facts.get("full_attention_interval") or _interval_of_family(facts) or 1))
+    full_layers = math.ceil(layers / (facts.get("full_attention_interval") or _interval_of_family(facts) or 1))
     kv_heads = facts.get("attention.head_count_kv") or heads
     key = facts.get("attention.key_length")
     if not key and isinstance(heads, int) and heads and facts.get("embedding_length"):

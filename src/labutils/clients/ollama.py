@@ -8,14 +8,14 @@ import time
 from collections.abc import Iterator
 
 import msgspec
-import psutil
 
 from labutils.clients import architecture
-from labutils.clients.base import Activity, Client, Http, Json, ModelInfo, OnToken, Rendered, ServerInfo, timed_chat
+from labutils.clients.base import Activity, Client, Rendered
+from labutils.clients.http import Http, Json, OnToken, timed_chat
 from labutils.clients.openai import openai_chat, usual_limits
-from labutils.clients.usage import Reply
-from labutils.errors import OtherClient
-from labutils.machine import PSUTIL_ERRORS
+from labutils.common.errors import OtherClient
+from labutils.common.processes import is_alive
+from labutils.runs.server_facts import ModelInfo, Reply, ServerInfo
 
 NUM_BATCH = 512  # Ollama would otherwise pick one from num_ctx and free memory
 UNLOAD_TIMEOUT_S = 30
@@ -40,7 +40,10 @@ class Ollama(Client):
         return [row for row in self._models("tags") if _full_name(row["name"]) == _full_name(name)]
 
     def _loaded(self, model: str) -> list[Json]:
-        """/api/ps shows a model under the name that loaded it, which may be another name for it, or our copy's."""
+        """Return the rows of /api/ps for a model.
+
+        A row has the name that loaded it, which may be an alias or our copy's.
+        """
         digests = {row.get("digest") for row in self._builds(model)}
         return [
             row
@@ -48,7 +51,7 @@ class Ollama(Client):
             if _full_name(row["name"]) == _full_name(model) or row["digest"] in digests or _tag(model) in row["name"]
         ]
 
-    def installed_models(self) -> list[str]:
+    def model_names(self) -> list[str]:
         return list(dict.fromkeys(row["name"] for row in self._models("tags") if not _OURS.fullmatch(row["name"])))
 
     def running_models(self) -> list[str]:
@@ -63,19 +66,19 @@ class Ollama(Client):
         return Activity({f"{row['name']} {row.get('digest')}": row["expires_at"] for row in loaded})
 
     def model_info(self, name: str) -> ModelInfo | None:
-        """None also for a model that cannot chat, such as one for embeddings."""
+        """Describe the model. Return None also for one that cannot chat, such as a model for embeddings."""
         shown = self.http.find(f"{self.url}/api/show", {"model": name})
         if shown is None or "completion" not in (shown.get("capabilities") or ["completion"]):
             return None
         details = shown.get("details") or {}
         build = _build_shown(self._builds(name), details)
-        facts = architecture.facts(shown)
+        facts = architecture.layer_facts(shown)
         if "attention.head_count_kv" in facts and facts["attention.head_count_kv"] is None:
             # A per-layer list comes only with the verbose form, which also carries the whole vocabulary.
             verbose = self.http.find(f"{self.url}/api/show", {"model": name, "verbose": True})
-            facts = architecture.facts(verbose or {})
+            facts = architecture.layer_facts(verbose or {})
         cloud = bool(shown.get("remote_host") or re.search(r"[:-]cloud$", name))
-        cloud = cloud or self.http.endpoint.hostname == "ollama.com"
+        cloud = cloud or self.http.address.hostname == "ollama.com"
         if cloud:
             engine = "cloud"
         elif details.get("format") == "safetensors" or details.get("runner") == "mlx":
@@ -126,7 +129,10 @@ class Ollama(Client):
         return self.http.records(f"{self.url}/api/pull", {"model": name})
 
     def create(self, purpose: str, recipe: Json, gguf: bytes | None = None) -> str:
-        """A temporary model, named for its owner so that a later start can tell a leftover."""
+        """Create a temporary model and return its name.
+
+        That holds its owner, so that a later start can tell a leftover.
+        """
         name = f"labutils-{_MACHINE}-{self.owner}-{purpose}"
         if gguf:
             digest = f"sha256:{hashlib.sha256(gguf).hexdigest()}"
@@ -140,9 +146,9 @@ class Ollama(Client):
         for name in {row["name"] for row in self._models("tags")}:
             ours = _OURS.fullmatch(name)
             # A Mac's host name changes with the network, so on loopback any tag is this machine's.
-            if ours and (ours["machine"] == _MACHINE or self.http.endpoint.is_loopback):
+            if ours and (ours["machine"] == _MACHINE or self.http.address.is_loopback):
                 pid = int(ours["pid"])
-                if pid == self.owner or not _alive(pid):
+                if pid == self.owner or not is_alive(pid):
                     self.http.send("DELETE", f"{self.url}/api/delete", {"model": name})
 
 
@@ -222,12 +228,5 @@ def _build_shown(builds: list[Json], details: Json) -> Json:
 
 
 def _tag(model: str) -> str:
-    """Marks the names of our copies of a model."""
+    """Return the mark that the names of our copies of this model carry."""
     return f"copy{hashlib.sha256(model.encode()).hexdigest()[:8]}"
-
-
-def _alive(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except PSUTIL_ERRORS as error:
-        return not isinstance(error, psutil.NoSuchProcess)

@@ -4,9 +4,10 @@ import hashlib
 import re
 from array import array
 
-from labutils.clients.base import Activity, Client, Http, Json, ModelInfo, OnToken, Rendered, timed_chat
-from labutils.clients.usage import Reply
-from labutils.errors import Overflow, Refused
+from labutils.clients.base import Activity, Client, Rendered
+from labutils.clients.http import Http, Json, OnToken, timed_chat
+from labutils.common.errors import Overflow, Refused
+from labutils.runs.server_facts import ModelInfo, Reply
 
 MLX_LOADED_MODEL = "default_model"
 OPENAI_LEAST_OUTPUT = 16
@@ -32,8 +33,8 @@ class OpenAI(Client):
         listed = (self.http.find(url) or {}).get("data") or []
         return {model["id"]: model for model in listed if model.get("type") != "embeddings"}
 
-    def served_models(self) -> list[str]:
-        """Those that can answer now. mlx-lm and LM Studio also list what merely lies on disk."""
+    def model_names(self) -> list[str]:
+        """Return the models that can answer now. mlx-lm and LM Studio also list what merely lies on disk."""
         if self.server.kind == "mlx-lm":
             return [MLX_LOADED_MODEL]
         return [name for name, model in self._listed().items() if model.get("state") != "not-loaded"]
@@ -82,7 +83,10 @@ class OpenAI(Client):
         return Activity(marks, working=any(slot.get("is_processing") for slot in slots))
 
     def _without_grammar(self, chat: Json) -> Json:
-        """llama-server refuses schemas that it cannot turn into a grammar. This way it prints them all the same."""
+        """Forbid tool calls on llama-server, which refuses schemas that it cannot turn into a grammar.
+
+        The prompt still holds the tools.
+        """
         return chat | {"tool_choice": "none"} if self.server.kind == "llama-server" and "tools" in chat else chat
 
     def render(self, model: str, chat: Json, context: int | None) -> Rendered | None:

@@ -4,45 +4,17 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-import msgspec
-
-Fields = dict[str, float | None]
+from labutils.runs.server_facts import CACHED_FIELDS, Fields, Reply
 
 _PROMPT = ["prompt_eval_count", "usage.prompt_tokens", "usage.input_tokens"]
 _OUTPUT = ["eval_count", "usage.completion_tokens", "usage.output_tokens"]
-CACHED_FIELDS = [
-    "prompt_eval_cached_count",
-    "usage.prompt_cache_hit_tokens",
-    "usage.prompt_tokens_details.cached_tokens",
-    "usage.input_tokens_details.cached_tokens",
-    "usage.cache_read_input_tokens",
-    "timings.cache_n",
-]
 # Where a server's `prompt_tokens` or `input_tokens` is missing, or leaves the cached part out.
 _LLAMA_PARTS = ["timings.prompt_n", "timings.cache_n"]
 _ANTHROPIC_PARTS = ["usage.cache_read_input_tokens", "usage.cache_creation_input_tokens"]
 
 
-class Reply(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """One answer from any server. None always means that the server did not say."""
-
-    prompt_tokens: int | None = None  # cached ones included
-    cached_tokens: int | None = None
-    output_tokens: int | None = None
-    prefill_s: float | None = None  # the server's own timer
-    load_s: float | None = None
-    wait_s: float  # the caller's clock, to the first token
-    total_s: float  # the caller's clock, to the end
-    fields: Fields = {}  # every number in the reply, under the server's own names
-
-    @property
-    def seconds(self) -> float:
-        """The prefill time or, with no timer, the wait."""
-        return self.prefill_s or self.wait_s
-
-
 def record_texts(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """The JSON lines or server-sent events in a stream, each as soon as it is whole."""
+    """Yield the JSON lines or server-sent events in a stream, each as soon as it is whole."""
     pending = b""
     for chunk in chain(chunks, [b"\n"]):
         *lines, pending = (pending + chunk).split(b"\n")
@@ -52,7 +24,7 @@ def record_texts(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def has_output(record: dict[str, Any]) -> bool:
-    """Openings, role chunks and keep-alives come before the prompt has been read."""
+    """Return whether a record holds output. Openings and keep-alives, which come before the prefill ends, do not."""
     if kind := record.get("type"):
         return kind.endswith("delta")
     choice = (record.get("choices") or [{}])[0]
@@ -61,7 +33,7 @@ def has_output(record: dict[str, Any]) -> bool:
 
 
 def numeric_fields(record: dict[str, Any], prefix: str = "") -> Fields:
-    """Numbers and nulls by dotted name. Text is left out: it holds ids, paths and output."""
+    """Return a record's numbers and nulls by dotted name. Text is left out: it holds ids, paths and output."""
     fields: Fields = {}
     for name, value in record.items():
         if isinstance(value, dict):
@@ -93,9 +65,3 @@ def read_reply(fields: Fields, wait_s: float, total_s: float) -> Reply:
         total_s=total_s,
         fields=fields,
     )
-
-
-def count_is_null(reply: Reply) -> bool:
-    """The reply has a place for the cached count and leaves it empty, as SGLang does on a miss."""
-    places = [*CACHED_FIELDS, "usage.prompt_tokens_details"]
-    return reply.cached_tokens is None and any(name in reply.fields for name in places)

@@ -7,10 +7,14 @@ import ipywidgets as widgets
 import pandas as pd
 from matplotlib.axes import Axes
 
-from labutils import paths, plots, store, tidy
-from labutils.claims import published
-from labutils.errors import LabError
-from labutils.explorer.panel import LABELLED, Chart, Panel, html_table, offer, paragraphs
+from labutils.analysis.claims import published
+from labutils.common import paths
+from labutils.common.errors import LabError
+from labutils.common.files import write_whole
+from labutils.explorer.panel import LABELLED, Chart, Panel, html_table, paragraphs, set_options
+from labutils.plots import style
+from labutils.reporting.table_text import csv_bytes
+from labutils.runs.samples import RUN_COLUMNS, SAMPLE_COLUMNS
 
 ALL = "all"
 ROWS_SHOWN = 100
@@ -30,7 +34,7 @@ SWEPT = {
 }
 
 
-class Browse(Panel):
+class BrowsePanel(Panel):
     def __init__(self) -> None:
         def menu(name: str, **more: Any) -> widgets.Dropdown:
             return widgets.Dropdown(description=name, layout={"width": "270px"}, **LABELLED, **more)
@@ -45,7 +49,7 @@ class Browse(Panel):
         self.chart, self.tables, self.saved = Chart(), widgets.HTML(), widgets.HTML()
         self.shown = pd.DataFrame()
         self.export_csv, self.export_png = (widgets.Button(description=f"Export {kind}") for kind in ("CSV", "PNG"))
-        self.export_csv.on_click(lambda _: self._export("csv", tidy.csv(self.shown)))
+        self.export_csv.on_click(lambda _: self._export("csv", csv_bytes(self.shown)))
         self.export_png.on_click(lambda _: self._export("png", bytes(self.chart.widget.value)))
         menus = [self.experiment, self.signal, self.case, self.sort]
         boxes = [self.descending, self.clean_only, self.log_x, self.log_y, self.overlay]
@@ -56,13 +60,13 @@ class Browse(Panel):
         held = {run.name: dict.fromkeys(trial.experiment for trial in run.records) for run in self.runs}
         if not any(held.values()):
             raise LabError("Pick a run that has finished trials.")
-        offer(self.experiment, dict.fromkeys(name for names in held.values() for name in names))
+        set_options(self.experiment, dict.fromkeys(name for names in held.values() for name in names))
         name = self.experiment.value
         samples = pd.concat(
             [run.experiment(name).assign(run=run.name) for run in self.runs if name in held[run.name]],
             ignore_index=True,
         )
-        offer(self.case, [ALL, *samples.case.unique()])
+        set_options(self.case, [ALL, *samples.case.unique()])
         if self.case.value != ALL:
             samples = samples[samples.case == self.case.value]
         return samples[~samples.disturbed] if self.clean_only.value else samples
@@ -74,15 +78,19 @@ class Browse(Panel):
         swept = next((name for name in SWEPT if name in samples), None)
         # A median must not span trials that had other parameters or another endpoint.
         trials = [trial for run in self.runs for trial in run.records if trial.experiment == self.experiment.value]
-        settings = {"endpoint", *(name for trial in trials for name in trial.parameters)} & set(samples) - {swept}
+        settings = {"endpoint", "trial_status", *(name for trial in trials for name in trial.parameters)} & set(
+            samples
+        ) - {swept}
         varied = [name for name in sorted(settings) if samples.groupby("run")[name].nunique().max() > 1]
+        if samples.groupby(["run", *varied], dropna=False).parameters.nunique().max() > 1:
+            varied.append("parameters")
         keys = ["run", *varied, "case", *filter(None, [swept])]
         medians = (
             samples.groupby(keys, sort=False, dropna=False)[signal].agg(["median", "min", "max", "count"]).reset_index()
         )
-        own = [name for name in samples if name not in (*tidy.COLUMNS, *keys)]
+        own = [name for name in samples if name not in (*SAMPLE_COLUMNS, *RUN_COLUMNS, *keys)]
         columns = [*keys, "repeat", *SIGNALS.values(), "disturbed", *own]
-        offer(self.sort, ["order sent", *columns])
+        set_options(self.sort, ["order sent", *columns])
         if self.sort.value in columns:
             samples = samples.sort_values(self.sort.value, ascending=not self.descending.value, kind="stable")
         elif self.descending.value:
@@ -111,14 +119,14 @@ class Browse(Panel):
 
         raw = dict(iter(samples.groupby(series)))
         for index, (key, middle) in enumerate(medians.sort_values(swept or "case").groupby(series)):
-            color, marker, dashes = plots.SERIES[index % len(plots.SERIES)]
+            color, marker, dashes = style.SERIES[index % len(style.SERIES)]
             label = ", ".join(map(str, key[1:] if key[1:] and not several else key))
             ax.plot(place(raw[key], index), raw[key][signal], ".", color=color, alpha=0.35)
-            style: dict[str, Any] = {
+            look: dict[str, Any] = {
                 "linestyle": dashes if swept else "none",
                 "markersize": 3 if len(middle) > 20 else 7,
             }
-            ax.plot(place(middle, index), middle["median"], color=color, marker=marker, label=label[:44], **style)
+            ax.plot(place(middle, index), middle["median"], color=color, marker=marker, label=label[:44], **look)
 
         theirs = {case: values for case, values in published().cases.items() if case in cases}
         comparable = bool(theirs) and signal in ("prefill_s", "prompt_tokens") and swept in (None, "length")
@@ -126,29 +134,32 @@ class Browse(Panel):
         if comparable and self.overlay.value:
             x = [tokens if swept else cases.index(case) - 0.1 for case, (tokens, _) in theirs.items()]
             y = [seconds if signal == "prefill_s" else tokens for tokens, seconds in theirs.values()]
-            ax.plot(x, y, label="published (Apple M5, qwen3:4b)", **plots.PUBLISHED)
+            ax.plot(x, y, label="published (Apple M5, qwen3:4b)", **style.PUBLISHED)
 
         # A logarithmic axis would silently drop zeros.
         if self.log_y.value and samples[signal].min() > 0:
             ax.set_yscale("log")
         if swept and self.log_x.value:
-            ax.set_xscale("log") if samples[swept].min() > 0 else ax.set_xscale("symlog", linthresh=0.1)
+            if samples[swept].min() > 0:
+                ax.set_xscale("log")
+            else:
+                ax.set_xscale("symlog", linthresh=0.1)
         ax.set(title=f"{self.experiment.value}: medians and samples", ylabel=self.signal.label)
         ax.set_xlabel(SWEPT[swept] if swept else "case")
-        plots.plain_ticks(ax.yaxis)
+        style.plain_ticks(ax.yaxis)
         if swept:
-            plots.plain_ticks(ax.xaxis)
+            style.plain_ticks(ax.xaxis)
         else:
             ax.set_xticks(range(len(cases)), cases)
             ax.set_xlim(-0.5, len(cases) - 0.5)
 
     def _export(self, suffix: str, content: bytes) -> None:
         name = "".join(letter for letter in self.experiment.value if letter.isalnum() or letter == "_")
-        target = paths.workspace() / "reports" / "exports" / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}.{suffix}"
+        target = paths.reports() / "exports" / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}.{suffix}"
         try:
-            store.write(target, content)
+            write_whole(target, content)
         except OSError as error:
-            self.saved.value = paragraphs([f"Not saved: {error}"], plots.RED)
+            self.saved.value = paragraphs([f"Not saved: {error}"], style.RED)
         else:
             self.saved.value = paragraphs([f"Saved {target.relative_to(paths.workspace())}"])
 

@@ -10,22 +10,24 @@ from typing import Any
 import ipywidgets as widgets
 import msgspec
 
-from labutils import memory, plots, prompts, wording
-from labutils.calibration import calibrate
-from labutils.errors import LabError
+from labutils import prompts
+from labutils.common.errors import LabError
 from labutils.explorer.panel import LABELLED, Panel, paragraphs
-from labutils.rig import Rig
-from labutils.schema import Calibration, Sample
-from labutils.session import Access, open_session
-from labutils.stats import written
-from labutils.trial import Trial
+from labutils.measure.calibration import calibrate
+from labutils.measure.trial import Trial
+from labutils.plots import style
+from labutils.runs.description import endpoint_name
+from labutils.runs.records import Calibration, Sample
+from labutils.servers import memory
+from labutils.servers.server import ServerOptions, open_connection
+from labutils.stats import format_quantity
 
 LONGEST = 8_000
 BROWSER_NOISE = 0.25  # the browser and JupyterLab share the machine with the server
 AGREEMENT = 0.1  # of the prompt; characters map onto tokens only roughly
 
 
-class Live(Panel):
+class LivePanel(Panel):
     def __init__(self) -> None:
         self.host = widgets.Text(description="Server", placeholder="the running Ollama, or a private one", **LABELLED)
         self.model = widgets.Text(description="Model", placeholder="qwen3:4b, or else builtin", **LABELLED)
@@ -34,14 +36,14 @@ class Live(Panel):
         source = random.Random(0)
         example = "\n".join(f"Rule {number}: {prompts.filler(40, source)}" for number in range(1, 41))
         self.prompt = widgets.Textarea(f"Today is Monday.\n{example}", layout={"width": "98%", "height": "130px"})
-        self.outcome = widgets.HTML(paragraphs(["Send it, send it again, then change a word near the top or the end."]))
+        self.answer = widgets.HTML(paragraphs(["Send it, send it again, then change a word near the top or the end."]))
         self._stack = ExitStack()
         atexit.register(self._stack.close)
         self._connected: tuple[str, str] | None = None
-        super().__init__([self.host, self.model, self.send], [self.prompt, self.outcome])
+        super().__init__([self.host, self.model, self.send], [self.prompt, self.answer])
 
     def draw(self) -> None:
-        """Nothing here depends on a saved run, and nothing is sent without a click."""
+        """Do nothing, since this panel shows no saved run and sends nothing without a click."""
 
     def close(self) -> None:
         self._stack.close()
@@ -49,18 +51,18 @@ class Live(Panel):
 
     def _connect(self) -> None:
         self.close()
-        self.outcome.value = paragraphs(["Connecting and calibrating ..."])
-        session = self._stack.enter_context(open_session(Access(self.host.value.strip() or None)))
-        model = session.choose("main", self.model.value.strip() or None)
-        if session.is_paid(model):
+        self.answer.value = paragraphs(["Connecting and calibrating ..."])
+        options = ServerOptions(self.host.value.strip() or None, self.model.value.strip() or None)
+        connection = self._stack.enter_context(open_connection(options))
+        if connection.paid:
             raise LabError("This endpoint may charge for tokens. Use `labutils check`, which asks first.")
-        longest, _ = memory.fit_prompt(model, session.room(model), LONGEST)
-        rig = Rig(session.client, session.names["main"], model, memory.context_for(longest, model))
-        self._calibration = calibrate(rig, enough_s=1)
-        self._trial = Trial(rig, self._calibration)
+        longest, _ = memory.fit_prompt(connection.model, connection.room, LONGEST)
+        connection.context = memory.context_for(longest, connection.model)
+        connection.redoing_helps = False  # the browser is always busy, and the user is waiting
+        self._calibration = calibrate(connection, enough_s=1)
+        self._trial = Trial(connection, self._calibration)
         self._nonce, self._previous = prompts.nonce(), ""  # so that the first send is cold
-        server = session.client.server
-        self._about = f"{wording.server_name(server.kind, server.version)}, {model.name}"
+        self._about = endpoint_name(connection.server, connection.model)
         self._connected = (self.host.value, self.model.value)
 
     def _clicked(self, _: Any) -> None:
@@ -68,20 +70,25 @@ class Live(Panel):
         try:
             if self._connected != (self.host.value, self.model.value):
                 self._connect()
-            self.outcome.value = paragraphs(["Sending ..."])
+            self.answer.value = paragraphs(["Sending ..."])
             text = self.prompt.value
             sample = self._trial.ask("live", f"{self._nonce} {text}", prompts.QUESTION)
-            self.outcome.value = paragraphs([self._about]) + explain(text, self._previous, sample, self._calibration)
+            self.answer.value = paragraphs([self._about]) + coloured_prompt(
+                text, self._previous, sample, self._calibration
+            )
             self._previous = text
         except LabError as error:
             self.close()
-            self.outcome.value = paragraphs([str(error)], plots.RED)
+            self.answer.value = paragraphs([str(error)], style.RED)
         finally:
             self.send.disabled = False
 
 
-def explain(text: str, previous: str, sample: Sample, calibration: Calibration) -> str:
-    """The colours follow the edit where the server's numbers agree with it, and those numbers where they do not."""
+def coloured_prompt(text: str, previous: str, sample: Sample, calibration: Calibration) -> str:
+    """Return the reply's numbers, and the prompt coloured by what was reused.
+
+    The colours follow the edit where the server's numbers agree with it, and otherwise those numbers.
+    """
     reply, tokens = sample.reply, sample.prompt_tokens
     if sample.cached_reported is not None:
         reused = low = high = sample.cached_reported
@@ -100,11 +107,13 @@ def explain(text: str, previous: str, sample: Sample, calibration: Calibration) 
     else:
         boundary = round(len(text) * reused / tokens)
         basis = "Your edit would predict otherwise, so the colours follow that count, roughly."
-    timer = f"Prefill took {written(reply.prefill_s, 's')}. " if calibration.has_timer and reply.prefill_s else ""
+    timer = (
+        f"Prefill took {format_quantity(reply.prefill_s, 's')}. " if calibration.has_timer and reply.prefill_s else ""
+    )
     kept = '<span class="reused" style="background:#cfe6f5;color:black">{}</span>'
     read = '<span class="reread" style="background:#fbd9b5;color:black;text-decoration:underline">{}</span>'
     return (
-        paragraphs([f"{timer}You waited {written(reply.wait_s, 's')}. {tokens:,} tokens, {count}. {basis}"])
+        paragraphs([f"{timer}You waited {format_quantity(reply.wait_s, 's')}. {tokens:,} tokens, {count}. {basis}"])
         + f"{kept.format('reused')} {read.format('read again')}"
         + '<div style="white-space:pre-wrap;line-height:1.4;max-height:260px;overflow:auto">'
         + f"{kept.format(html.escape(text[:boundary]))}{read.format(html.escape(text[boundary:]))}</div>"

@@ -16,16 +16,18 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
-from labutils import plots, store, tidy
-from labutils.errors import LabError
-from labutils.results import SavedRun, read_run
+from labutils.common.errors import LabError
+from labutils.plots import style
+from labutils.reporting.table_text import text_rows
+from labutils.runs import run_folder
+from labutils.runs.saved_run import SavedRun, read_run
 
 LABELLED = {"style": {"description_width": "initial"}}
 
 
 def saved_run(path: Path) -> SavedRun:
     """Read once, and again only if a study has added to it."""
-    changing = [path, path / store.TRIALS, path / "findings"]
+    changing = [path, path / run_folder.TRIALS, path / "findings"]
     return _read(path, tuple(file.stat().st_mtime_ns for file in changing if file.exists()))
 
 
@@ -40,7 +42,7 @@ def paragraphs(lines: Iterable[str], color: str = "inherit") -> str:
 
 def html_table(table: pd.DataFrame) -> str:
     header, *body = (
-        "".join(f'<td style="padding:0 9px">{html.escape(cell)}</td>' for cell in row) for row in tidy.printed(table)
+        "".join(f'<td style="padding:0 9px">{html.escape(cell)}</td>' for cell in row) for row in text_rows(table)
     )
     rows = "".join(f"<tr>{row}</tr>" for row in body)
     return (
@@ -55,7 +57,7 @@ class Chart:
 
     def __init__(self) -> None:
         self.widget = widgets.Image(format="png", layout={"max_width": "100%", "width": "900px"})
-        with mpl.rc_context(plots.STYLE):
+        with mpl.rc_context(style.STYLE):
             self.figure = Figure(figsize=(9, 3.1), dpi=110)
             self._ax = self.figure.add_axes((0.085, 0.15, 0.62, 0.75))
         self._canvas = FigureCanvasAgg(self.figure)
@@ -63,7 +65,7 @@ class Chart:
     @contextmanager
     def drawing(self) -> Iterator[Axes]:
         ax = self._ax
-        with mpl.rc_context(plots.STYLE):
+        with mpl.rc_context(style.STYLE):
             for artist in [*ax.lines, *ax.patches, *ax.texts]:
                 artist.remove()
             ax.set(xscale="linear", yscale="linear")
@@ -115,7 +117,7 @@ class Panel:
                 self.draw()
             self.message.value, shown = "", "flex"
         except LabError as error:
-            self.message.value = paragraphs([str(error)], plots.RED)
+            self.message.value = paragraphs([str(error)], style.RED)
         finally:
             self._results.layout.display = shown
 
@@ -123,7 +125,7 @@ class Panel:
         raise NotImplementedError
 
 
-def offer(control: widgets.Dropdown, options: Iterable[str]) -> None:
+def set_options(control: widgets.Dropdown, options: Iterable[str]) -> None:
     """Change a menu, keeping the choice if it is still there."""
     options, chosen = tuple(options), control.value
     if options != control.options:

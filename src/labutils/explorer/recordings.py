@@ -7,12 +7,14 @@ from pathlib import Path
 import ipywidgets as widgets
 import pandas as pd
 
-from labutils import paths, plots
-from labutils.errors import LabError
-from labutils.explorer.panel import LABELLED, Chart, Panel, html_table, offer, paragraphs
-from labutils.traffic import findings, recordings
-from labutils.traffic.audit import Audit, audit
-from labutils.traffic.plots import bars
+from labutils.common import paths
+from labutils.common.errors import LabError
+from labutils.explorer.panel import LABELLED, Chart, Panel, html_table, paragraphs, set_options
+from labutils.plots import style
+from labutils.traffic.audit import explanations
+from labutils.traffic.audit.auditor import Audit, audit
+from labutils.traffic.plots import draw_request_bars
+from labutils.traffic.record import recordings
 
 
 @lru_cache(maxsize=4)
@@ -20,7 +22,7 @@ def _audited(path: Path, version: int) -> Audit:
     return audit([path])
 
 
-class Recordings(Panel):
+class RecordingsPanel(Panel):
     def __init__(self, named: Sequence[Path] = ()) -> None:
         self._named = named
         self.recording = widgets.Dropdown(description="Recording", layout={"width": "420px"}, **LABELLED)
@@ -37,7 +39,7 @@ class Recordings(Panel):
         }
         if not files:
             raise LabError("There is no recording under data/recordings. Make one with `make record` or `make agents`.")
-        offer(self.recording, files)
+        set_options(self.recording, files)
         path = files[self.recording.value]
         found = _audited(path, path.stat().st_mtime_ns)
         breaks = {
@@ -45,14 +47,14 @@ class Recordings(Panel):
             for turn in found.turns
             if turn.cause or turn.server_lost
         }
-        offer(self.which, breaks or ["none"])
-        lines = findings.explained(breaks[self.which.value], self.show_text.value) if breaks else []
+        set_options(self.which, breaks or ["none"])
+        lines = explanations.break_lines(breaks[self.which.value], self.show_text.value) if breaks else []
         self.detail.value = paragraphs(lines)
-        header, *rows = findings.cost_rows(findings.ranked(found.turns))
+        header, *rows = explanations.cost_rows(explanations.costs_by_cause(found.turns))
         self.summary.value = (
-            paragraphs([findings.overview(found.turns), " ".join(found.basis)])
-            + paragraphs(found.notices[:5], plots.RED)
+            paragraphs([explanations.overview_text(found.turns), " ".join(found.basis)])
+            + paragraphs(found.notices[:5], style.RED)
             + (html_table(pd.DataFrame(rows, columns=header)) if rows else "")
         )
         with self.chart.drawing() as ax:
-            bars(found.turns, ax)
+            draw_request_bars(found.turns, ax)

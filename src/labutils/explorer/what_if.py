@@ -6,14 +6,16 @@ from typing import Any
 import ipywidgets as widgets
 import pandas as pd
 
-from labutils import plots, whatif, wording
-from labutils.cost import POOR_FIT, CostModel
-from labutils.errors import LabError
-from labutils.explorer.panel import LABELLED, Chart, Panel, html_table, offer, paragraphs
-from labutils.stats import written
+from labutils import tables
+from labutils.analysis import what_if
+from labutils.analysis.cost_model import POOR_FIT, CostModel
+from labutils.common.errors import LabError
+from labutils.explorer.panel import LABELLED, Chart, Panel, html_table, paragraphs, set_options
+from labutils.plots import style
+from labutils.stats import NO_HIT, format_quantity
 
 
-class WhatIf(Panel):
+class WhatIfPanel(Panel):
     def __init__(self) -> None:
         def slider(name: str, low: int, high: int, step: int = 1) -> widgets.IntSlider:
             return widgets.IntSlider(min=low, max=high, step=step, description=name, readout_format=",d", **look)
@@ -30,19 +32,19 @@ class WhatIf(Panel):
             ),
         }
         self.model = widgets.Dropdown(description="Model", **LABELLED)
-        self.presets = {name: widgets.Button(description=name) for name in whatif.PRESETS}
+        self.presets = {name: widgets.Button(description=name) for name in what_if.PRESETS}
         for button in self.presets.values():
-            button.on_click(lambda clicked: self.show(whatif.PRESETS[clicked.description]))
+            button.on_click(lambda clicked: self.show(what_if.PRESETS[clicked.description]))
         self.summary, self.chart = widgets.HTML(), Chart()
         self._fits: dict[tuple[str, int, str], CostModel] = {}
         presets = widgets.HBox(list(self.presets.values()))
         super().__init__([self.model, presets, *self.sliders.values()], [self.summary, self.chart.widget])
         with self.quietly():
-            self.show(whatif.PRESETS["92% cached"])
+            self.show(what_if.PRESETS["92% cached"])
 
-    def show(self, scenario: whatif.Scenario) -> None:
+    def show(self, conversation: what_if.PlannedConversation) -> None:
         with self.quietly():
-            for name, value in asdict(scenario).items():
+            for name, value in asdict(conversation).items():
                 self.sliders[name].value = value
         self.refresh()
 
@@ -50,19 +52,21 @@ class WhatIf(Panel):
         if not self.runs or not self.runs[0].records:
             raise LabError("Pick a run that has finished trials.")
         run = self.runs[0]
-        offer(self.model, dict.fromkeys(model.name for model in run.manifest.models.values()))
+        set_options(self.model, dict.fromkeys(model.name for model in run.manifest.models.values()))
         key = (str(run.folder), len(run.records), self.model.value)
         if key not in self._fits:
-            self._fits[key] = whatif.fit_waiting(run.samples, self.model.value)
+            self._fits[key] = tables.waiting_model(run.samples, self.model.value)
         cost = self._fits[key]
-        turns = whatif.predict(cost, whatif.Scenario(**{name: slider.value for name, slider in self.sliders.items()}))
+        turns = what_if.predict(
+            cost, what_if.PlannedConversation(**{name: slider.value for name, slider in self.sliders.items()})
+        )
 
         sent, seconds = turns.prompt_tokens.sum(), [turns.predicted_s.sum(), turns.clean_predicted_s.sum()]
         table = {
             "": [f"breaks in {turns.broken.sum()} of {len(turns)} turns", "no break"],
             "hit rate, expected": [f"{turns[name].sum() / sent:.1%}" for name in turns.filter(like="cached_expected")],
             "seconds waited, predicted": seconds,
-            "÷ no break": [f"{written(total / seconds[1])}×" for total in seconds],
+            "÷ no break": [f"{format_quantity(total / seconds[1])}×" for total in seconds],
         }
         cautions = []
         if turns.extrapolated.any():
@@ -72,16 +76,16 @@ class WhatIf(Panel):
                 f"The cost model fits this run poorly (errors up to {cost.error:.0%}); take it as a sketch."
             )
         if run.outcomes["speedup"].verdict == "not_reproduced":
-            cautions.append(wording.NO_HIT)
+            cautions.append(NO_HIT)
         source = f"Predicted from {run.name}, not measured. Waits are to the first token."
-        self.summary.value = html_table(pd.DataFrame(table)) + paragraphs([source]) + paragraphs(cautions, plots.RED)
+        self.summary.value = html_table(pd.DataFrame(table)) + paragraphs([source]) + paragraphs(cautions, style.RED)
 
         with self.chart.drawing() as ax:
-            ax.plot(turns.turn, turns.predicted_s.cumsum(), color=plots.RED, label="with the breaks, predicted")
-            ax.plot(turns.turn, turns.clean_predicted_s.cumsum(), "--", color=plots.BLUE, label="no break, predicted")
+            ax.plot(turns.turn, turns.predicted_s.cumsum(), color=style.RED, label="with the breaks, predicted")
+            ax.plot(turns.turn, turns.clean_predicted_s.cumsum(), "--", color=style.BLUE, label="no break, predicted")
             if turns.extrapolated.any():
                 first = turns.turn[turns.extrapolated].iloc[0]
                 ax.axvspan(first - 0.5, len(turns) + 0.5, color="0.93", zorder=0, label="extrapolated")
-            title = f"The breaks add {written(seconds[0] - seconds[1], 's')} of waiting"
+            title = f"The breaks add {format_quantity(seconds[0] - seconds[1], 's')} of waiting"
             ax.set(title=title, xlabel="turn", ylabel="total wait (s)", ylim=(0, None))
-            plots.plain_ticks(ax.yaxis)
+            style.plain_ticks(ax.yaxis)

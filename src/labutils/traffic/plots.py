@@ -1,4 +1,4 @@
-"""Figures of recordings and of the ways to break a cache."""
+"""Figures of the ways to break a cache, of recordings, and of traces."""
 
 from collections.abc import Sequence
 
@@ -8,15 +8,20 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 
 from labutils import tables
-from labutils.plots import BLUE, RED, plain_ticks, styled
-from labutils.stats import written
-from labutils.traffic.audit import Turn
+from labutils.analysis.claims import published
+from labutils.plots.style import BLUE, PUBLISHED, PUBLISHED_UNCACHED, RED, plain_ticks, styled
+from labutils.stats import format_quantity
+from labutils.traffic.audit.auditor import Turn
+from labutils.traffic.logs.resampling import Resampled
+from labutils.traffic.logs.turns import DEPTHS
+
+__all__ = ["big_breaks_by_depth", "uncached_by_length", "ways"]
 
 MOST_LABELS = 24  # that fit side by side
 
 
-def bars(audited: Sequence[Turn], ax: Axes) -> None:
-    """A bar for each request, reused against read, with the costliest breaks labelled."""
+def draw_request_bars(audited: Sequence[Turn], ax: Axes) -> None:
+    """Draw a bar for each request, reused against read, with the costliest breaks labelled."""
     total = np.array([turn.prompt_tokens for turn in audited])
     counted = all(turn.cached_reported is not None for turn in audited)
     reused = np.minimum(total, [(turn.cached_reported or 0) if counted else turn.cached_expected for turn in audited])
@@ -49,14 +54,14 @@ _UPRIGHT: dict = {"rotation": 90, "ha": "center", "va": "bottom", "fontsize": 7}
 
 
 @styled
-def requests(audited: Sequence[Turn], ax: Axes) -> None:
-    bars(audited, ax)
+def request_bars(audited: Sequence[Turn], ax: Axes) -> None:
+    draw_request_bars(audited, ax)
 
 
 @styled
 def ways(samples: pd.DataFrame, ax: Axes) -> None:
-    """Each way of changing a conversation beside its fix, late in the conversation."""
-    samples = tables.only(samples, "broken_and_fixed")
+    """Draw each way of changing a conversation beside its fix, late in the conversation."""
+    samples = tables.one_experiment(samples, column="way")
     late = samples[samples.turns == samples.turns.max()]
     share = late.assign(share=100 * late.seconds / late.trial.map(late[late.case == "cold"].set_index("trial").seconds))
     changed = share[share.case != "cold"]
@@ -65,6 +70,43 @@ def ways(samples: pd.DataFrame, ax: Axes) -> None:
         rows = changed[changed.case == case]
         ax.plot(rows.share, rows.way.map(names.index), marker, color=color, alpha=0.6, label=f"{case}, measured")
     worst = changed.groupby(["case", "way"]).share.median().groupby("case").max() / 100
-    title = f"The worst break costs {written(worst['broken'], '%')} of a cold read, the worst fix "
-    ax.set(title=title + written(worst["fixed"], "%"), xlabel="time (% of a cold read)", xlim=(0, None))
+    title = f"The worst break costs {format_quantity(worst['broken'], '%')} of a cold read, the worst fix "
+    ax.set(title=title + format_quantity(worst["fixed"], "%"), xlabel="time (% of a cold read)", xlim=(0, None))
     ax.set(yticks=range(len(names)), yticklabels=names)
+
+
+@styled
+def big_breaks_by_depth(sums: pd.DataFrame, ax: Axes) -> None:
+    fleet = Resampled(sums)
+    rates = [fleet.ratio(f"big {label}", f"known {label}") for label in DEPTHS]
+    value, low, high = 1000 * np.array([(rate.value, rate.low, rate.high) for rate in rates]).T
+    rows = np.arange(len(DEPTHS))
+    ax.plot(
+        value,
+        rows,
+        "o",
+        color=BLUE,
+        markersize=6,
+        clip_on=False,
+        label="in the traces, with its 95% interval where there is one",
+    )
+    ax.hlines(rows, low, high, color=BLUE)
+    ax.plot(1000 * (published().claims["depth-rate"].published or 0), rows[-1], label="published", **PUBLISHED)
+    title = f"Past 128k, {format_quantity(value[-1])} follow-ups in 1,000 re-read over half the prompt"
+    ax.set(title="No follow-up here goes past 128k" if np.isnan(value[-1]) else title)
+    ax.set(xlabel="big breaks per 1,000 follow-ups", xlim=(0, None), ylabel="prompt (tokens)")
+    ax.set(yticks=rows, yticklabels=DEPTHS, ylim=(len(rows) - 0.5, -0.5))
+
+
+@styled
+def uncached_by_length(sums: pd.DataFrame, ax: Axes) -> None:
+    overall = Resampled(sums).ratio("uncached", "input").value
+    each = sums.reindex(columns=["conversations", "requests", "uncached", "input"], fill_value=0)
+    dot = "one conversation" if (each.conversations == 1).all() else "one random pool of conversations"
+    length, uncached = each.requests / each.conversations, 100 * each.uncached / each.input
+    ax.plot(length, uncached, ".", color=BLUE, alpha=0.35, markeredgewidth=0, markersize=6, label=f"{dot}, expected")
+    ax.axhline(100 * overall, linestyle="--", color="black", linewidth=1, label="all input together, expected")
+    ax.axhspan(*PUBLISHED_UNCACHED, color="0.88", zorder=0, label="published range of popular clients")
+    ax.set(title=f"With ideal reuse, {format_quantity(overall, '%')} of the traces' input is not cached")
+    ax.set(xscale="log", xlabel="length of the conversation (requests)", ylabel="input not cached (%)", ylim=(0, None))
+    plain_ticks(ax.xaxis)

@@ -37,7 +37,7 @@ class Finder:
             "users_ollama": lambda: str(state.ollama_program) if installed else None,
         }
         names.update({name: value for name, value in stand_ins.items() if name in names})
-        if module.__name__ == "labutils.server":
+        if module.__name__ == "labutils.servers.conda":
             module.install = self._install
 
     def _install(self, package, program):

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from labutils.errors import LabError
+from labutils.common.errors import LabError
 
 DESCRIPTIONS = Path(__file__).with_name("descriptions")
 
@@ -24,7 +24,7 @@ class Launch(msgspec.Struct, forbid_unknown_fields=True):
     files: dict[str, Any] = {}  # by path under the scratch home; anything but text is written as JSON
 
 
-class Live(msgspec.Struct, forbid_unknown_fields=True):
+class ServerMode(msgspec.Struct, forbid_unknown_fields=True):
     """For an agent whose command takes one message: a server keeps one process alive across turns."""
 
     serve: list[str]
@@ -46,7 +46,7 @@ class Agent(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     build_sign: str = ""
     summary_sign: str = ""
     accounting: list[str] = []
-    live: Live | None = None
+    live: ServerMode | None = None
     calls: dict[str, list[Call]]
     always: Launch
     when: dict[str, Launch]
@@ -55,7 +55,7 @@ class Agent(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
         merged = msgspec.to_builtins(self.always)
         for switch in switches:
             merged = _merge(merged, msgspec.to_builtins(self.when.get(switch, Launch())))
-        return Launch(**fill(merged, values))
+        return Launch(**fill_in(merged, values))
 
 
 def _merge(base: Any, extra: Any) -> Any:
@@ -64,18 +64,18 @@ def _merge(base: Any, extra: Any) -> Any:
     return base + extra if isinstance(base, list) else extra
 
 
-def fill(template: Any, values: Mapping[str, Any]) -> Any:
+def fill_in(template: Any, values: Mapping[str, Any]) -> Any:
     """Replace each `$name`. One that stands alone keeps its type, so it can be a number or a list."""
     if isinstance(template, dict):
-        return {fill(key, values): fill(value, values) for key, value in template.items()}
+        return {fill_in(key, values): fill_in(value, values) for key, value in template.items()}
     if isinstance(template, list):
-        return [fill(item, values) for item in template]
+        return [fill_in(item, values) for item in template]
     if not isinstance(template, str):
         return template
     return values[template[1:]] if re.fullmatch(r"\$\w+", template) else Template(template).substitute(values)
 
 
-def pick(names: Sequence[str]) -> dict[str, Agent]:
+def pick_agents(names: Sequence[str]) -> dict[str, Agent]:
     known = {file.stem: file for file in sorted(DESCRIPTIONS.glob("*.toml"))}
     wanted = " ".join(names).lower().replace(",", " ").split() or list(known)
     if unknown := [name for name in wanted if name not in known]:

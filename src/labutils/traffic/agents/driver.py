@@ -12,12 +12,12 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from labutils.errors import LabError
-from labutils.server import free_port, tied_process
+from labutils.common.errors import LabError
+from labutils.common.processes import free_port, tied_process
 from labutils.traffic.agents import install, scenarios
-from labutils.traffic.agents.description import DESCRIPTIONS, Agent, Call, fill
-from labutils.traffic.agents.model import CHILD_TASK, Script, user_message
+from labutils.traffic.agents.description import DESCRIPTIONS, Agent, Call, fill_in
 from labutils.traffic.agents.scenarios import Sitting
+from labutils.traffic.agents.scripted_model import CHILD_TASK, Script, user_message
 
 COMMAND_TIMEOUT_S = 300
 _INSTRUCTIONS = "# Toy project\n\nThe stock lists are in src. Change none of them.\n"
@@ -42,7 +42,7 @@ class Driver:
             "home": str(self.home),
             "project": str(self.project),
             "python": sys.executable,
-            "mcp_script": str(Path(__file__).with_name("mcp_server.py")),
+            "mcp_script": str(DESCRIPTIONS / "mcp_server.py"),
             "mcp_name": scenarios.MCP_SERVER,
             "child_task": CHILD_TASK,
             "password": secrets.token_hex(),
@@ -75,7 +75,7 @@ class Driver:
 
     def _calls(self, steps: Sequence[str]) -> list[Call]:
         return [
-            Call(call.tool, fill(call.arguments, self.values | {"file": str(self._source(step))}))
+            Call(call.tool, fill_in(call.arguments, self.values | {"file": str(self._source(step))}))
             for step in steps
             for call in self.agent.calls.get(step, self.agent.calls["read"])
         ]
@@ -88,10 +88,12 @@ class Driver:
         done = 0
         for sitting in sittings:
             messages = [user_message(done + number) for number in range(1, len(sitting.turns) + 1)]
-            self._sit(self.values | {"url": f"{url}/v1", "messages": messages}, sitting.switches, resumed=done > 0)
+            self._run_process(
+                self.values | {"url": f"{url}/v1", "messages": messages}, sitting.switches, resumed=done > 0
+            )
             done += len(messages)
 
-    def _sit(self, values: dict[str, Any], switches: Sequence[str], resumed: bool) -> None:
+    def _run_process(self, values: dict[str, Any], switches: Sequence[str], resumed: bool) -> None:
         if "skill" in switches:
             self._add_skill(scenarios.NEW_SKILL)
         if "instructions" in switches:
@@ -99,19 +101,21 @@ class Driver:
         if "small_window" in switches:
             values["window"] = 40_000
         values |= {"effort": "low" if "low_effort" in switches else "high", "port": str(free_port())}
-        hours_ahead = (self.today.utcoffset() or timedelta()) // timedelta(hours=1) + 24 * ("tomorrow" in switches)
+        hours_ahead = (self.today.utcoffset() or timedelta()) // timedelta(hours=1)
+        if "tomorrow" in switches:
+            hours_ahead += 24
         first = self.agent.launch([*switches, "resume" if resumed else "start"], values)
         later = self.agent.launch([*switches, "resume"], values)
         for path, content in first.files.items():
             _write(self.home / path, content)
         env = self.env | first.env | {"TZ": f"Etc/GMT{-hours_ahead:+}"}  # these zones' signs are reversed
-        program, live, messages = fill(self.agent.program, values), self.agent.live, values["messages"]
+        program, live, messages = fill_in(self.agent.program, values), self.agent.live, values["messages"]
         if live is None or len(messages) == 1:
             self.run([*program, *first.args, *(live.alone if live else []), *messages], env)
             return
-        with self._serving([*program, *fill(live.serve, values)], env, int(values["port"])):
+        with self._serving([*program, *fill_in(live.serve, values)], env, int(values["port"])):
             for number, message in enumerate(messages):
-                self.run([*program, *(later if number else first).args, *fill(live.attach, values), message], env)
+                self.run([*program, *(later if number else first).args, *fill_in(live.attach, values), message], env)
 
     def run(self, command: list[str], env: dict[str, str]) -> str:
         log = self.scratch / "agent.log"

@@ -10,10 +10,13 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from labutils import paths, server
-from labutils.consent import agreed
-from labutils.errors import LabError
-from labutils.traffic.agents.description import Agent, fill
+from labutils.common import paths
+from labutils.common.consent import agreed
+from labutils.common.errors import LabError
+from labutils.common.processes import tied_process
+from labutils.servers import conda, private
+from labutils.servers.conda import install_marker
+from labutils.traffic.agents.description import Agent, fill_in
 
 NPM_TIMEOUT_S = 3600
 RUNTIMES = {"nodejs=24": "node", "ripgrep": "rg"}
@@ -22,7 +25,7 @@ _CONDA_MB = {"nodejs=24": (50, 180), "ripgrep": (5, 15), "ollama": (30, 80), "ll
 
 
 def platform_names() -> dict[str, str]:
-    """As npm packages spell them."""
+    """Return this system and processor as npm packages spell them."""
     arm = platform.machine() in ("arm64", "aarch64")
     return {"os": sys.platform, "arch": "arm64" if arm else "x64", "cpu": "aarch64" if arm else "x64"}
 
@@ -32,23 +35,23 @@ def folder_of(name: str) -> Path:
 
 
 def _manifest(agent: Agent) -> str:
-    packages = fill(agent.packages, platform_names() | {"version": agent.version})
+    packages = fill_in(agent.packages, platform_names() | {"version": agent.version})
     return json.dumps({"private": True, "dependencies": packages})
 
 
 def _installed(name: str, agent: Agent) -> bool:
-    """The marker is written last, and names what was installed."""
+    """Return whether this very version is installed. Its marker is written last, and names the packages."""
     marker = folder_of(name) / ".complete"
     return marker.exists() and marker.read_text() == _manifest(agent)
 
 
 def real_servers() -> dict[str, str]:
-    return {"llama.cpp": "llama-server"} | ({} if server.users_ollama() else {"ollama": "ollama"})
+    return {"llama.cpp": "llama-server"} | ({} if private.users_ollama() else {"ollama": "ollama"})
 
 
 def confirm_download(agents: dict[str, Agent], with_servers: bool, download: bool) -> None:
     programs = RUNTIMES | (real_servers() if with_servers else {})
-    missing = {package: _CONDA_MB[package] for package in programs if not server.install_marker(package).exists()}
+    missing = {package: _CONDA_MB[package] for package in programs if not install_marker(package).exists()}
     missing |= {a.title: (a.download_mb, a.disk_mb) for name, a in agents.items() if not _installed(name, a)}
     if not missing:
         return
@@ -63,8 +66,8 @@ def confirm_download(agents: dict[str, Agent], with_servers: bool, download: boo
 
 
 def runtime_path() -> str:
-    """A PATH with our Node and ripgrep, and none of what the user has added to the system."""
-    ours = [str(server.install(package, program).parent) for package, program in RUNTIMES.items()]
+    """Return a PATH with our Node and ripgrep, and none of what the user has added to the system."""
+    ours = [str(conda.install(package, program).parent) for package, program in RUNTIMES.items()]
     return ":".join([*ours, "/usr/bin", "/bin", "/usr/sbin", "/sbin"])
 
 
@@ -85,7 +88,7 @@ def install(name: str, agent: Agent) -> None:
         if agent.published_before:  # pins the dependencies too, with no lock file
             command.append(f"--before={agent.published_before}")
         try:
-            with server.tied_process(command, env, log) as npm:
+            with tied_process(command, env, log) as npm:
                 failed = npm.wait(NPM_TIMEOUT_S)
         except subprocess.TimeoutExpired:
             raise LabError("npm did not finish within an hour. Check the network and try again.") from None

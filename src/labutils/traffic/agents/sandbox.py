@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from labutils.errors import LabError
-from labutils.machine import PSUTIL_ERRORS
+from labutils.common.errors import LabError
+from labutils.common.processes import PSUTIL_ERRORS
 
 # Later rules win. Names resolve through a socket and a Mach service of mDNSResponder: both are closed.
 _MAC_PROFILE = """\
@@ -37,7 +37,7 @@ class NotIsolated(LabError):
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """Not under TMPDIR, which may lie in the user's home: agents read instructions from every parent folder."""
+    """Yield an empty folder in /tmp. TMPDIR may lie in the user's home, whose instruction files agents would read."""
     with tempfile.TemporaryDirectory(prefix="labutils-", dir="/tmp", ignore_cleanup_errors=True) as name:
         scratch = Path(name).resolve()
         for found in (parent / entry for parent in scratch.parents for entry in _READ_FROM_PARENTS):
@@ -51,7 +51,7 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def _end_processes_of(home: Path) -> None:
-    """A daemon leaves its process group, but keeps the home that we gave it and nothing else has."""
+    """End what the agent left running. A daemon leaves its process group, but keeps the home that only it has."""
     for process in psutil.process_iter():
         with suppress(*PSUTIL_ERRORS):
             if process.environ().get("HOME") == str(home):
@@ -59,7 +59,7 @@ def _end_processes_of(home: Path) -> None:
 
 
 def wrapper(scratch: Path) -> list[str]:
-    """What to put before a command to run it in the sandbox."""
+    """Return what to put before a command to run it in the sandbox."""
     if sys.platform == "darwin":
         program, options = "sandbox-exec", ["-D", f"SCRATCH_HOME={scratch / 'home'}", "-p", _MAC_PROFILE]
     else:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, timezone
 from itertools import pairwise
 
-from labutils.clients import Json
+from labutils.clients.http import Json
 from labutils.traffic.agents.description import Agent
-from labutils.traffic.agents.model import is_child, is_side_request, turn_of, user_message
 from labutils.traffic.agents.schema import ScenarioRun
+from labutils.traffic.agents.scripted_model import is_child, is_side_request, turn_of, user_message
 
 MCP_SERVER, NEW_SKILL, NEW_INSTRUCTION = "labmcp", "count-shelves", "Give every count in dozens."
 CHILD_FILE = "e"
@@ -46,7 +46,7 @@ class Scenario:
 
 
 def local_time() -> datetime:
-    """In a zone where midnight is an hour or more away, and which has a twin that is a day ahead."""
+    """Return the time in a zone where midnight is at least an hour away, and for which a zone a day ahead exists."""
     now = datetime.now(UTC)
     return now.astimezone(timezone(timedelta(hours=-11 if now.hour == 11 else -12)))
 
@@ -118,15 +118,15 @@ def first_line(file: str) -> str:
 
 
 def file_text(file: str) -> str:
-    """About 1,100 tokens, or 3,700 for a big one."""
+    """Return a file of the toy project: about 1,100 tokens, or 3,700 for a big one."""
     lines = range(200 if file in BIG_FILES else 60)
     return "".join(
         f"List {file}, shelf {n:03}: {n * 7 % 90 + 10} boxes were counted, and none was found damaged.\n" for n in lines
     )
 
 
-def judge(name: str, agent: Agent, requests: list[Json], today: datetime) -> ScenarioRun:
-    """Whether a recording holds what the scenario set out to do. A pure append proves nothing without that."""
+def check_recording(name: str, agent: Agent, requests: list[Json], today: datetime) -> ScenarioRun:
+    """Return whether a recording holds what the scenario set out to do. A pure append proves nothing without that."""
     scenario = scenario_for(name, agent)
     seen = Seen(agent, [[] for _ in scenario.turns], [], today)
     starts: list[int] = []

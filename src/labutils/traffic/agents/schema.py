@@ -5,7 +5,10 @@ from typing import Literal
 
 import msgspec
 
-from labutils import store
+from labutils.common import paths
+from labutils.common.files import read_versioned
+
+__all__ = ["read_agents"]
 
 FORMAT = 1
 AGENT_FILE = "agent.json"
@@ -45,5 +48,13 @@ class AgentRun(msgspec.Struct, kw_only=True):
     accounting: list[Accounting] = []
 
 
-def read_agents(out: Path) -> list[AgentRun]:
-    return [store.read_versioned(file, AgentRun, FORMAT) for file in sorted(out.glob(f"[!.]*/{AGENT_FILE}"))]
+def read_agents(folder: str | Path) -> list[AgentRun]:
+    """Return the results of each agent under a folder of recordings. A copy of an agent's folder is ignored."""
+    agents = []
+    for file in sorted(paths.resolve(folder).glob(f"[!.]*/{AGENT_FILE}")):
+        agent = read_versioned(file, AgentRun, FORMAT)
+        if agent.name == file.parent.name:
+            agents.append(agent)
+        else:
+            print(f"{file.parent.name} is a copy of the recordings of {agent.name}, and is ignored.")
+    return agents

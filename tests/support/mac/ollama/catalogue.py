@@ -13,7 +13,7 @@ MIB = 2**20
 class Speed:
     """Seconds on a base M5."""
 
-    per_request: float
+    energy_per_request: float
     per_token: float
     per_token_squared: float
     per_output_token: float

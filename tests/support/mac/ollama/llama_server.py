@@ -81,7 +81,7 @@ class LlamaServer:
         # The last token of a reply is never fed back to the model.
         self._slot = Prompt(tokens + reply[:-1], checkpoints[-MAX_CHECKPOINTS:])
         speed = self._build.speed
-        return cached, speed.per_request + speed.reading(cached, len(tokens)), copied_bytes / COPIED_BYTES_PER_S
+        return cached, speed.energy_per_request + speed.reading(cached, len(tokens)), copied_bytes / COPIED_BYTES_PER_S
 
     def _size(self, prompt):
         return len(prompt.tokens) * self._kv_per_token + len(prompt.checkpoints) * self._build.recurrent_bytes

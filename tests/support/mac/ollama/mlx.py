@@ -57,7 +57,7 @@ class Mlx:
         self._activate(self._add(whole))
         # The timer starts after the restore, and stops before the last token.
         speed = self._build.speed
-        return cached, EMPTY_PREFILL_S + speed.reading(cached, len(tokens) - 1), speed.per_request
+        return cached, EMPTY_PREFILL_S + speed.reading(cached, len(tokens) - 1), speed.energy_per_request
 
     def _size(self, nodes):
         build = self._build

@@ -1,0 +1,109 @@
+"""`labutils audit`: explains recordings, or sums up traces and usage logs."""
+
+import argparse
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pandas as pd
+
+from labutils.common import paths
+from labutils.common.errors import LabError
+from labutils.common.files import write_whole
+from labutils.reporting.pdf import check_target
+from labutils.traffic.audit import explanations
+from labutils.traffic.audit.auditor import Audit, audit
+from labutils.traffic.logs import inputs, measures, turns
+from labutils.traffic.logs.text_tables import titled_tables
+
+BROKEN, DAMAGED = 1, 2  # exit statuses
+
+
+def run(options: argparse.Namespace) -> int:
+    given, report = _inputs_and_report(options)
+    recorded, tables = inputs.recordings_and_tables(given or [_newest_recording()])
+    uses_server = options.host or options.replay or options.model
+    if recorded and tables:
+        raise LabError("Recordings are explained request by request, and traces and logs in sum. Audit them apart.")
+    if uses_server and tables:
+        raise LabError("Traces and usage logs hold no prompts, so a server can neither render nor replay them.")
+    found = audit(recorded) if recorded else None
+    if found and uses_server:
+        # Imported here, as most audits need no client.
+        from labutils.servers.server import ServerOptions
+        from labutils.traffic.audit.replay import audit_on_server
+
+        with redirect_stdout(sys.stderr):
+            audit_on_server(found, ServerOptions.parsed_from(options), options.replay)
+    table = inputs.turns_of_audit(found.turns) if found else turns.join_tables(tables)
+    _print(found, table, options.json)
+    if report:
+        from labutils.traffic.audit_report import audit_pdf  # it imports matplotlib, which is slow
+
+        write_whole(report, audit_pdf(found, table, options.show_text))
+        print(f"Report: {report}", file=sys.stderr if options.json else sys.stdout)
+    if found and found.damaged:
+        return DAMAGED
+    return BROKEN if options.fail_on_break and (table.outcome == "break").any() else 0
+
+
+def _inputs_and_report(options: argparse.Namespace) -> tuple[list[Path], Path | None]:
+    """Return the files to read and the PDF to write. In `audit --report FILE.jsonl`, the file is an input."""
+    default = paths.reports() / f"audit-{paths.timestamp()}.pdf"
+    if not isinstance(options.report, Path):
+        return options.paths, default if options.report else None
+    if options.report.suffix.lower() != ".pdf" and options.report.exists():
+        return [options.report, *options.paths], default
+    check_target(options.report)
+    return options.paths, options.report
+
+
+def _print(found: Audit | None, table: pd.DataFrame, as_json: bool) -> None:
+    if as_json:
+        sys.stdout.buffer.write(_as_json(found, table) + b"\n")
+    elif found:
+        print(*_as_lines(found), sep="\n")
+    else:
+        for title, rows in titled_tables(table).items():
+            print(title, *explanations.aligned_lines(rows), "", sep="\n")
+    sys.stdout.flush()
+    for notice in found.notices if found else ():
+        print(f"Note: {explanations.printable(notice)}", file=sys.stderr)
+
+
+def _newest_recording() -> Path:
+    recorded = [file for file in paths.recordings().glob("*.jsonl") if file.stat().st_size]
+    if not recorded:
+        raise LabError("Name a recording, trace or usage log. To make a recording: labutils record.")
+    newest = max(recorded, key=lambda file: file.stat().st_mtime)
+    print(f"Auditing {newest}", file=sys.stderr)
+    return newest
+
+
+def _as_lines(found: Audit) -> list[str]:
+    lines = [
+        line for turn in found.turns if turn.cause or turn.server_lost for line in [*explanations.break_lines(turn), ""]
+    ]
+    lines += [explanations.overview_text(found.turns), *found.basis, ""]
+    costs = explanations.costs_by_cause(found.turns)
+    if not costs:
+        return [*lines, "Nothing broke the cache."]
+    return [*lines, "Causes, costliest first:", *explanations.aligned_lines(explanations.cost_rows(costs))]
+
+
+def _as_json(found: Audit | None, table: pd.DataFrame) -> bytes:
+    def records(frame: pd.DataFrame) -> msgspec.Raw:
+        return msgspec.Raw(frame.to_json(orient="records", double_precision=15).encode())
+
+    result: dict[str, Any]
+    if found:
+        result = {"requests": found.turns, "causes": explanations.costs_by_cause(found.turns)}
+        result |= {"basis": found.basis, "notices": found.notices}
+    else:
+        shown = table[["predecessor", "outcome", "cause", "prompt_tokens"]].join(
+            table[["cached_tokens", "reread_tokens"]].round().astype("Int64")
+        )
+        result = {"requests": records(shown.reset_index()), "measures": records(measures.overall_measures(table))}
+    return msgspec.json.encode(result | {"by_depth": records(turns.by_depth(table))})

@@ -1,0 +1,23 @@
+"""The figures. Each takes samples, of one experiment or a whole run, and an optional `ax`, which it returns."""
+
+from labutils.plots.figures import (
+    cases,
+    conversation_cost,
+    depth_curve,
+    edit_position,
+    hit_rate_range,
+    inferred_counts,
+    miss_against_hit,
+    speedup_by_length,
+)
+
+__all__ = [
+    "cases",
+    "conversation_cost",
+    "depth_curve",
+    "edit_position",
+    "hit_rate_range",
+    "inferred_counts",
+    "miss_against_hit",
+    "speedup_by_length",
+]

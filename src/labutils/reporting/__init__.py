@@ -1,0 +1,1 @@
+"""The PDF of a saved run, and of several side by side."""
