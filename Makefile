@@ -73,10 +73,11 @@ reference: .venv/.ready-dev ## Measure data/reference again, after `make agents`
 setup: .venv/.ready ## Build the environment in .venv (the other targets do this themselves)
 
 test: .venv/.ready-dev ## Run the tests, against real servers (downloads llama-server, and SmolLM2-135M of 270 MB)
-	$(PYTHON) -m pytest
+	$(PYTHON) -m pytest -n 2 --dist worksteal -m "not server"
+	$(PYTHON) -m pytest -m server
 
 test-quick: .venv/.ready-dev ## Run the tests that need no server and no download, in under a minute
-	$(PYTHON) -m pytest -m "not slow"
+	$(PYTHON) -m pytest -n 2 --dist worksteal -m "not server and not slow"
 
 lint: .venv/.ready-dev ## Run ruff on all code, mypy on the source, and the check that imports run one way
 	$(PYTHON) -m ruff check .

@@ -4,12 +4,27 @@ import matplotlib
 import pytest
 from hypothesis import settings
 
+from labutils.servers import conda
 from support import servers
 from support.commands import SMALL, labutils
 
 matplotlib.use("agg")
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "ollama" in item.fixturenames:
+            item.add_marker(pytest.mark.server)
+
+
+@pytest.fixture(autouse=True)
+def only_marked_tests_install_programs(request, monkeypatch):
+    """This keeps `make test-quick` free of servers and downloads."""
+    if not request.node.get_closest_marker("server"):
+        monkeypatch.setattr(conda, "install", lambda *_: pytest.fail("Mark this test with `server`."))
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from labutils.common.errors import LabError
-from labutils.servers import private
+from labutils.servers import private_server
 from labutils.traffic.agents import description, sandbox
 from labutils.traffic.agents.description import Call
 from labutils.traffic.agents.runner import run_agents
@@ -50,6 +50,7 @@ def running(word):
     return [process for process in psutil.process_iter(["cmdline"]) if word in (process.info["cmdline"] or [])]
 
 
+@pytest.mark.server
 def test_pi_from_install_to_audit(tmp_path):
     out = tmp_path / "my recordings"
     (out / "pi").mkdir(parents=True)
@@ -77,6 +78,7 @@ def test_pi_from_install_to_audit(tmp_path):
     assert 2500 < skill[3]["lost_tokens"] < 4000  # the end of the system prompt, and two files
 
 
+@pytest.mark.server
 def test_pi_gets_nothing_of_the_users_and_leaves_nothing(tmp_path, describe, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-planted-key")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
@@ -91,6 +93,7 @@ def test_pi_gets_nothing_of_the_users_and_leaves_nothing(tmp_path, describe, mon
     wait_for(lambda: not running("86399"), seconds=5)
 
 
+@pytest.mark.server
 def test_each_failure_costs_only_its_own_row(tmp_path, describe):
     describe("absent", packages=f'{{ absent = "file:{tmp_path}/absent.tgz" }}')
     describe("crashing", **shell("echo cannot start; exit 3"))
@@ -110,6 +113,7 @@ def test_each_failure_costs_only_its_own_row(tmp_path, describe):
     assert read_agents(tmp_path / "out")[-1] == pi
 
 
+@pytest.mark.server
 @pytest.mark.parametrize("wrapper", [["env"], ["false"]], ids=["does nothing", "fails"])
 def test_no_agent_starts_without_isolation(tmp_path, describe, monkeypatch, wrapper):
     describe("harmless", **shell(f"touch '{tmp_path}/started'"))
@@ -119,6 +123,7 @@ def test_no_agent_starts_without_isolation(tmp_path, describe, monkeypatch, wrap
     assert not (tmp_path / "started").exists()
 
 
+@pytest.mark.server
 def test_ctrl_c_leaves_no_process_and_no_half_result(tmp_path, describe):
     folder = describe("hanging", **shell("trap '' TERM; sleep 86398"))
     code = (
@@ -136,7 +141,7 @@ def test_ctrl_c_leaves_no_process_and_no_half_result(tmp_path, describe):
 def test_nothing_downloads_without_consent(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("LABUTILS_HOME", str(tmp_path / "tools"))
     monkeypatch.setattr(sys, "stdin", None)
-    monkeypatch.setattr(private, "users_ollama", lambda: None)
+    monkeypatch.setattr(private_server, "users_ollama", lambda: None)
     with pytest.raises(LabError, match="--download"):
         run_agents([], tmp_path / "out", False)
     notice = capsys.readouterr().out

@@ -5,10 +5,14 @@ import time
 from contextlib import ExitStack
 
 import pytest
+import requests
 
 from labutils import load_run
-from support import fakes, servers
+from support import fakes, servers, talks
 from support.commands import SMALL, claims_of, labutils, pages_of, write_notebook
+from support.neighbours import shared_model
+
+pytestmark = pytest.mark.server
 
 
 def check(url, tmp_path, *more, **options):
@@ -18,17 +22,27 @@ def check(url, tmp_path, *more, **options):
     return result
 
 
-def test_on_ollama(ollama, tmp_path):
-    result = check(ollama, tmp_path, "--model", "builtin")
+@pytest.mark.parametrize(("context", "fate"), [(4_096, "silently_truncated"), (32_768, "fits")])
+def test_on_ollama(tmp_path, context, fate):
+    with servers.ollama(tmp_path / "home", OLLAMA_CONTEXT_LENGTH=str(context)) as url, shared_model(url) as model:
+        result = check(url, tmp_path, "--model", model)
+        agents_prompt = [{"role": "user", "content": talks.text(16_000, seed=0)}]
+        body = {"model": model, "messages": agents_prompt, "stream": False, "options": {"num_predict": 1}}
+        really_read = requests.post(f"{url}/api/chat", json=body).json()["prompt_eval_count"]
+    assert (really_read < 16_000) == (fate == "silently_truncated")
     assert result["speedup"] > 5 and result["clock"] == "server"
     expected = {
         "verdict": "working",
         "reports_cached_tokens": False,
         "head_edit_breaks": True,
         "survives_other_conversation": False,
-        "agent_prompt": "silently_truncated" if result["default_context"] < 16_000 else "fits",
+        "agent_prompt": fate,
+        "default_context": context,
     }
     assert {name: result[name] for name in expected} == expected
+
+
+def test_in_words_it_says_how_to_get_counts(ollama, tmp_path):
     assert "from version 0.33.3" in labutils("check", "--host", ollama, "--model", "builtin", cwd=tmp_path).stdout
 
 

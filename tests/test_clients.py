@@ -7,8 +7,8 @@ import pytest
 import requests
 
 from labutils.clients.address import Address, parse_host
-from labutils.clients.architecture import is_stepped, kv_bytes_per_token
 from labutils.clients.detect import client_for
+from labutils.clients.model_layers import is_stepped, kv_bytes_per_token
 from labutils.clients.usage import numeric_fields, read_reply
 from labutils.common.errors import LabError
 from labutils.measure.calibration import count_tokens

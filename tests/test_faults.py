@@ -14,9 +14,13 @@ import pytest
 
 from labutils import load_run
 from labutils.common.processes import free_port
+from labutils.runs import run_folder
+from labutils.runs.samples import DRIFT_PROBE
 from support import fakes, servers
 from support.commands import PRIVATE, SMALL, all_gone, claims_of, labutils, pages_of, start, wait_for
 from support.neighbours import bursts
+
+pytestmark = pytest.mark.server
 
 
 def study(host, tmp_path, *more, expect=0):
@@ -101,14 +105,19 @@ def test_after_sigkill_nothing_is_left_running_and_the_study_continues(tmp_path)
         first.kill()
         wait_for(lambda: all_gone(children), 30)
     assert len(children) >= 3  # the server, its watcher and the kernel
+    kept = (tmp_path / "run/trials.jsonl").read_bytes()
     with (tmp_path / "run/trials.jsonl").open("a") as file:
         file.write('{"crc32": 1, "tri')
+    created_models = servers.TOOLS / "ollama-home/models/manifests"
+    assert list(created_models.rglob(f"labutils-*-{first.pid}-builtin/latest"))  # the kill left its model behind
 
     labutils("study", "--run", "run", python=PRIVATE, cwd=tmp_path)
-    keys = trial_keys(tmp_path / "run")
-    assert len(keys) == len(set(keys))
-    assert not load_run(tmp_path / "run").missing and claims_of(tmp_path / "run")["head-break"]["n"] == 2
-    assert not list((servers.TOOLS / "ollama-home/models/manifests").rglob("latest"))  # the leftover model too
+    assert (tmp_path / "run/trials.jsonl").read_bytes().startswith(kept)
+    run = load_run(tmp_path / "run")
+    attempts = [trial for trial in run_folder.read_trials(run.folder)[0].values() if trial.experiment != DRIFT_PROBE]
+    assert len(attempts) == len(run.records) + len(run.left_out)  # no trial that counted was measured twice
+    assert not run.missing and claims_of(tmp_path / "run")["head-break"]["n"] == 2
+    assert not list(created_models.rglob("labutils-*/latest"))
 
     refused = labutils("study", "--run", "run", "--tokens", "4000", python=PRIVATE, cwd=tmp_path, expect=1)
     assert "--tokens was 3000, is now 4000" in refused.stderr
@@ -144,7 +153,7 @@ def test_the_users_own_ollama_runs_with_their_models_and_prunes_nothing(tmp_path
     os.utime(stray, (0, 0))
     path = f"{Path(servers.program('ollama', 'ollama')).parent}:{os.environ['PATH']}"
     env = {"HOME": str(tmp_path), "PATH": path, "OLLAMA_MODELS": "", "LABUTILS_HOME": str(tmp_path / "tools")}
-    theirs = ("-c", PRIVATE[1].replace("private.users_ollama = lambda: None; ", ""))
+    theirs = ("-c", PRIVATE[1].replace("private_server.users_ollama = lambda: None; ", ""))
     assert "started for this check" in labutils("check", python=theirs, cwd=tmp_path, env=env).stdout
     assert list(stray.parent.iterdir()) == [stray] and (tmp_path / ".ollama/models/manifests").is_dir()
     assert not (tmp_path / "tools/ollama").exists()

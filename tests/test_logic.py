@@ -11,9 +11,7 @@ from hypothesis import strategies as st
 from labutils import prompts
 from labutils.analysis import verdicts, what_if
 from labutils.analysis.cost_model import CostModel
-from labutils.common.errors import LabError
 from labutils.common.privacy import scrub
-from labutils.measure.notebook.fingerprint import fingerprint
 from labutils.stats import STAGES, contrast, estimate, format_quantity
 
 SIZER = prompts.Sizer(smallest=30, per_message=5, per_word=1, per_character=0.6)
@@ -102,6 +100,16 @@ def test_an_edit_keeps_the_size_and_breaks_the_prefix_where_asked(lengths, share
     assert SIZER.shared(texts, [f"X{texts[0]}", *texts[1:]]) == 0
 
 
+@given(st.integers(500, 20_000), st.floats(0.05, 0.95))
+def test_so_it_does_in_the_articles_sentence_which_has_no_spaces(characters, share):
+    texts = [f"{prompts.nonce()} {(prompts.ARTICLE_SENTENCE * characters)[:characters]}", prompts.QUESTION]
+    at = round(SIZER.smallest + share * characters * SIZER.per_character)
+    edited = SIZER.edit(texts, at)
+    assert sum(old != new for old, new in zip(texts[0], edited[0], strict=True)) == 1
+    assert abs(SIZER.shared(texts, edited) - at) <= 2
+    assert SIZER.shared(texts, SIZER.edit(texts, 0)) == 0
+
+
 @given(st.integers(0, 99))
 def test_the_cost_model_is_recovered_and_its_inverse_holds_the_truth(seed):
     rng = np.random.default_rng(seed)
@@ -137,22 +145,6 @@ def test_the_presets_are_the_articles_cases():
     assert list(early.turn[early.broken]) == [2] and list(late.turn[late.broken]) == [200]
     assert late.predicted_s.iloc[-1] == pytest.approx(COST.seconds(0, 82_690))
     assert list(late.extrapolated) == list(late.prompt_tokens > 13_220)
-
-
-def test_a_trials_key_follows_its_code_and_what_it_names():
-    def made(word, size=1):
-        def helper():
-            return word
-
-        def trial(size=size):
-            return helper(), size
-
-        return fingerprint(trial)
-
-    assert made("a") == made("a")
-    assert len({made("a"), made("b"), made(["a"]), made("a", size=2)}) == 4
-    with pytest.raises(LabError, match="unnoticed"):
-        made(object())
 
 
 def test_outside_text_loses_paths_names_and_addresses(monkeypatch):

@@ -11,6 +11,8 @@ from labutils import load_run, tables
 from support.commands import claims_of, labutils, pages_of, start, wait_for, write_notebook
 from support.mac import GB, GIB, M1_8GB, M5_16GB, M5_64GB, Bursts, simulated_mac
 
+pytestmark = pytest.mark.slow
+
 HEADLINES = ["speedup", "head-break", "depth-128k", "prefill-2.7x"]
 SWEEPS = ["lengths_swept", "one_edit_swept", "rates_swept", "edits_anywhere"]
 CONFIRMED = ("reproduced", "same_effect")
@@ -59,15 +61,12 @@ def test_the_articles_laptop_runs_the_whole_study_at_the_articles_size(tmp_path)
 
 
 def test_three_headlines_come_first_and_ctrl_c_leaves_their_report(tmp_path):
-    def default_interrupt():  # a shell's background jobs ignore it
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
     def unmeasured():
         return [name for name, claim in claims_of(report.parent).items() if claim["measured"] is None]
 
     report = tmp_path / "run/report.pdf"
     with simulated_mac(tmp_path, M5_16GB) as mac:
-        with start("study", "--run", "run", cwd=tmp_path, env=mac.env, preexec_fn=default_interrupt) as process:
+        with start("study", "--run", "run", cwd=tmp_path, env=mac.env) as process:
             wait_for(lambda: report.exists() and "prefill-2.7x" not in unmeasured())
             process.send_signal(signal.SIGINT)
             process.communicate()
@@ -135,11 +134,11 @@ def test_hit_rates_that_nobody_counted_on_a_hybrid_earn_no_verdict(tmp_path):
 @pytest.mark.parametrize("counts", [True, False])
 def test_steps_are_found_from_behaviour_where_no_metadata_shows_them(tmp_path, model, stepped, counts):
     unknown_family = f"""
-from labutils.clients import architecture
+from labutils.clients import model_layers
 from labutils.measure.calibration import calibrate
 from labutils.servers.server import ServerOptions, open_connection
 
-architecture._FULL_ATTENTION_EVERY.clear()
+model_layers._FULL_ATTENTION_EVERY.clear()
 with open_connection(ServerOptions(model="{model}")) as connection:
     before = connection.model.stepped
     calibrate(connection.sized_for(13_220))

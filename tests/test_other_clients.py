@@ -10,6 +10,8 @@ from support import fakes, servers
 from support.commands import SMALL, claims_of, labutils, start, wait_for
 from support.neighbours import second_client, shared_model
 
+pytestmark = pytest.mark.server
+
 IMPATIENT = (
     "-c",
     "import sys; from labutils.commands import cli; from labutils.measure import cache_check; "

@@ -80,8 +80,8 @@ def test_one_outlier_leaves_six_trials_open_and_twelve_settled():
 
 
 def test_doubtful_trials_can_confirm_a_claim_but_not_refute_it():
-    verdicts = [verdicts.judge("head-break", estimate([share]), doubt="busy").verdict for share in (1.0, 0.1)]
-    assert verdicts == ["reproduced", "inconclusive"]
+    found = [verdicts.judge("head-break", estimate([share]), doubt="busy").verdict for share in (1.0, 0.1)]
+    assert found == ["reproduced", "inconclusive"]
 
 
 @given(st.lists(st.tuples(st.integers(1, 400), st.floats(0.1, 1)), max_size=30))

@@ -148,7 +148,7 @@ def test_requests_pass_unchanged_and_no_credential_is_written(tmp_path):
         "planted" not in (tmp_path / "r.jsonl").read_text() and (tmp_path / "r.jsonl").stat().st_mode & 0o777 == 0o600
     )
     line = lines_of(tmp_path / "r.jsonl")[0]
-    assert (line["reply"]["cached_tokens"], line["headers"]["x-server-id"], line["format"]) == (4, "s1", 1)
+    assert (line["reply"]["cached_tokens"], line["headers"]["x-session-id"], line["format"]) == (4, "s1", 1)
 
 
 def test_32_streams_arrive_byte_for_byte_and_unbuffered(tmp_path):

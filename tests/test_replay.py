@@ -9,6 +9,8 @@ from support import fakes, servers, talks
 from support.commands import labutils
 from support.talks import assistant, conversation, tool, user
 
+pytestmark = pytest.mark.server
+
 
 def audited(file, *options, expect=0):
     done = labutils("audit", file, "--json", *options, cwd=file.parent, expect=expect)

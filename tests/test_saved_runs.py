@@ -6,20 +6,24 @@ import shutil
 import zipfile
 
 import pandas as pd
-import papermill
 import pytest
 from matplotlib import pyplot
 
 from labutils import load_run, plots
-from labutils.common import paths
 from labutils.common.errors import LabError
 from labutils.reporting import comparison
-from labutils.runs.samples import SAMPLE_COLUMNS
+from labutils.runs import run_folder
+from labutils.runs.conditions import Conditions
+from labutils.runs.samples import DRIFT_PROBE, SAMPLE_COLUMNS
 from labutils.traffic.audit.auditor import audit
 from support.commands import claims_of, labutils, pages_of
+from support.runs import REFERENCE, contents, own_copy_of_the_reference
 from support.servers import ROOT
 
-REFERENCE = ROOT / "data" / "reference"
+
+@pytest.fixture
+def saved(tmp_path):
+    return own_copy_of_the_reference(tmp_path / "saved")
 
 
 def zipped(folder, target):
@@ -32,11 +36,11 @@ def zipped(folder, target):
     return target
 
 
-def test_a_zip_opens_as_its_folder_does_and_nothing_is_unpacked(run_copy, tmp_path):
-    archive = zipped(run_copy, tmp_path / "friend.zip")
-    pd.testing.assert_frame_equal(load_run(archive).samples, load_run(run_copy).samples)
+def test_a_zip_opens_as_its_folder_does_and_nothing_is_unpacked(saved, tmp_path):
+    archive = zipped(saved, tmp_path / "friend.zip")
+    pd.testing.assert_frame_equal(load_run(archive).samples, load_run(saved).samples)
     labutils("report", archive, cwd=tmp_path)
-    assert pages_of(tmp_path / "reports/friend.pdf") == pages_of(run_copy / "report.pdf")
+    assert pages_of(tmp_path / "reports/friend.pdf") == pages_of(ROOT / "reports/reference.pdf")
     assert not list(tmp_path.parent.rglob("escaped.py"))
     archive.write_bytes(archive.read_bytes()[:-200])
     with pytest.raises(LabError, match="whole zip"):
@@ -64,36 +68,36 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_damage_is_named_and_never_changes_a_number(run_copy, capsys, damage):
-    whole = load_run(run_copy)
+def test_damage_is_named_and_never_changes_a_number(saved, capsys, damage):
+    whole = load_run(saved)
     name, change = DAMAGE[damage]
-    file = run_copy / name
+    file = saved / name
     file.write_text(change(file.read_text())) if change else file.unlink()
-    run = load_run(run_copy)
+    run = load_run(saved)
     assert "01_speedup is missing" in capsys.readouterr().out
     assert run.outcomes["speedup"].verdict == "not_measured" and "lengths_swept" not in set(run.samples.experiment)
     assert all(outcome.measured in (None, whole.outcomes[name].measured) for name, outcome in run.outcomes.items())
 
 
-def test_line_endings_and_blank_lines_change_nothing(run_copy):
-    whole = load_run(run_copy).samples
-    file = run_copy / "trials.jsonl"
+def test_line_endings_and_blank_lines_change_nothing(saved):
+    whole = load_run(saved).samples
+    file = saved / "trials.jsonl"
     file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n\r\n"))
-    pd.testing.assert_frame_equal(load_run(run_copy).samples, whole)
+    pd.testing.assert_frame_equal(load_run(saved).samples, whole)
 
 
-def test_a_newer_format_or_no_manifest_is_refused(run_copy):
-    (run_copy / "run.json").write_text(json.dumps({"format": 3}))
+def test_a_newer_format_or_no_manifest_is_refused(saved):
+    (saved / "run.json").write_text(json.dumps({"format": 3}))
     with pytest.raises(LabError, match=r"format 3.*Upgrade"):
-        load_run(run_copy)
-    (run_copy / "run.json").unlink()
+        load_run(saved)
+    (saved / "run.json").unlink()
     with pytest.raises(LabError, match=r"no run\.json"):
-        load_run(run_copy)
+        load_run(saved)
 
 
-def test_a_missing_figure_is_named_in_the_report(run_copy, tmp_path):
-    (run_copy / "figures/03_depth-curve.svg").unlink()
-    labutils("report", run_copy, "--out", "out.pdf", cwd=tmp_path)
+def test_a_missing_figure_is_named_in_the_report(saved, tmp_path):
+    (saved / "figures/03_depth-curve.svg").unlink()
+    labutils("report", saved, "--out", "out.pdf", cwd=tmp_path)
     assert "03_depth-curve.svg is gone" in pages_of(tmp_path / "out.pdf")[0]
 
 
@@ -110,17 +114,6 @@ def test_a_run_of_each_format_opens_whole(version):
             claim["verdict"],
             claim["measured"],
         )
-
-
-def test_the_executed_notebooks_of_format_1_replay_with_no_server(tmp_path):
-    run = shutil.copytree(REFERENCE, tmp_path / "run")
-    assert load_run(run).manifest.format == 1
-    paths.use_this_python()
-    for name in ["01_speedup", "03_depth"]:
-        papermill.execute_notebook(run / f"notebooks/{name}.ipynb", None, cwd=run / "notebooks", progress_bar=False)
-    replayed = load_run(run).outcomes
-    for name in ["speedup", "depth-128k"]:
-        assert replayed[name].measured == claims_of(REFERENCE)[name]["measured"]
 
 
 def test_a_recording_of_format_1_opens_whole():
@@ -153,17 +146,12 @@ def test_every_column_is_documented(finished_run):
     ] == []
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        name
-        for name, value in vars(plots).items()
-        if hasattr(value, "__wrapped__") and value.__module__ == plots.__name__
-    ],
-)
-def test_every_plot_takes_a_whole_run_and_an_axes(finished_run, name):
+@pytest.mark.parametrize("name", plots.__all__)
+def test_every_plot_takes_a_whole_run_and_an_axes(name):
+    samples = load_run(REFERENCE).samples
+    renamed = samples.assign(experiment=samples.experiment.str.upper())  # a figure knows no trial function by name
     figure, ax = pyplot.subplots()
-    assert getattr(plots, name)(load_run(finished_run).samples, ax=ax) is ax
+    assert getattr(plots, name)(renamed, ax=ax) is ax
     assert ax.lines and ax.get_xlabel() and re.search(r"\d", ax.get_title("left"))
     pyplot.close(figure)
 
@@ -183,3 +171,51 @@ def test_a_planted_slowdown_is_recovered():
     slower = comparison.Measured([3 * value for value in cold.values], "s", cold.tokens)
     change, unit = comparison.difference(slower, cold)
     assert unit == "×" and 1 < change.low <= 3 <= change.high and change.value == pytest.approx(3)
+
+
+@pytest.mark.parametrize("copy", ["01_speedup 2", "01_speedup copy", "Copy of 01_speedup"])
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_copy_of_a_findings_file_is_ignored_and_named(tmp_path, capsys, version, copy):
+    zipfile.ZipFile(ROOT / f"tests/data/format-{version}.zip").extractall(tmp_path)
+    folder = next(tmp_path.rglob("run.json")).parent
+    whole = load_run(folder)
+    shutil.copy(folder / "findings/01_speedup.json", folder / f"findings/{copy}.json")
+    run = load_run(folder)
+    assert f"findings/{copy}.json is a copy of findings/01_speedup.json" in capsys.readouterr().out
+    assert run.findings == whole.findings and not run.missing
+    assert comparison.quantities(run) == comparison.quantities(whole)
+    pd.testing.assert_frame_equal(run.samples, whole.samples)
+
+
+def test_a_report_replaces_nothing_but_a_pdf(saved, tmp_path):
+    zipped(saved, tmp_path / "run.zip")
+    shutil.copy(tmp_path / "run.zip", tmp_path / "misnamed.pdf")
+    (tmp_path / "folder.pdf").mkdir()
+    recording = ROOT / "tests/data/recording-1.jsonl"
+    before = contents(tmp_path)
+    for arguments, message in [
+        (["report", "run.zip", "--out", "run.zip"], "must end in .pdf"),
+        (["report", "saved", "--out", "saved/trials.jsonl"], "must end in .pdf"),
+        (["report", "saved", "--out", "."], "is a folder"),
+        (["report", "saved", "saved", "--out", "misnamed.pdf"], "is not a PDF"),
+        (["audit", recording, "--report", "misnamed.pdf"], "is not a PDF"),
+        (["audit", recording, "--report", "folder.pdf"], "is a folder"),
+    ]:
+        (line,) = labutils(*arguments, cwd=tmp_path, expect=1).stderr.splitlines()
+        assert message in line
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(("slower", "warns"), [(1.0, False), (2.0, True)])
+def test_a_probe_that_got_slower_gives_a_warning_of_drift(saved, tmp_path, slower, warns):
+    attempts, _ = run_folder.read_trials(saved)
+    probe = next(trial for trial in attempts.values() if trial.experiment == DRIFT_PROBE)
+    probe.parameters["tokens"] += 1  # so that these two are compared with each other alone
+    probe.conditions = Conditions()
+    for number, seconds in enumerate([0.2, 0.2 * slower]):
+        probe.key = f"{DRIFT_PROBE}-planted{number}"
+        for sample in probe.samples:
+            sample.reply.prefill_s = seconds
+        run_folder.append_trial(saved, probe)
+    labutils("report", saved, "--out", "out.pdf", cwd=tmp_path)
+    assert ("Drift: one fixed read took up to 2.0× as long" in pages_of(tmp_path / "out.pdf")[0]) == warns

@@ -14,9 +14,15 @@ import pytest
 from labutils import load_run, tables
 from labutils.analysis.claims import published
 from labutils.common import paths
+from labutils.measure.calibration import count_tokens
+from labutils.measure.trial import Trial
+from labutils.prompts import QUESTION
+from labutils.servers.server import ServerOptions, open_connection
 from labutils.study import notebooks
 from support import servers
 from support.commands import SMALL, claims_of, labutils, pages_of, write_notebook
+
+pytestmark = pytest.mark.server
 
 HEADLINES = ["speedup", "head-break", "depth-128k", "prefill-2.7x"]
 
@@ -172,6 +178,18 @@ def test_the_headlines_hold_on_llama_server_and_its_counts_match_ours(tmp_path):
         samples = run.experiment(name)
         assert (samples.cached_reported - samples.cached_expected).abs().max() <= 8
     assert run.experiment("beside_a_stream").query("case == 'miss'").stream_s_per_token.notna().all()
+
+
+def test_an_edit_of_the_articles_prompt_lands_where_the_server_then_resumes():
+    with servers.llama_server(servers.builtin_gguf()) as url, open_connection(ServerOptions(url)) as unsized:
+        connection = unsized.sized_for(3_000)
+        trial = Trial(connection, count_tokens(connection))
+        texts = [trial.fresh_prompt(3_000, article=True), QUESTION]
+        trial.ask("cold", *texts)
+        for at_token in (2_700, 1_500, 600):
+            texts = trial.edit(texts, at_token)
+            sample = trial.ask("edited", *texts)
+            assert [sample.cached_reported, sample.cached_expected] == pytest.approx([at_token] * 2, abs=12)
 
 
 def test_through_v1_nothing_is_cut_and_the_clock_is_the_callers(ollama, tmp_path):

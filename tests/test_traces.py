@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from labutils import plots
 from labutils.analysis.cost_model import CostModel
 from labutils.common.errors import LabError
+from labutils.traffic import plots
 from labutils.traffic.logs import download, measures, resampling, traces, turns
 from support import fakes
 from support.data import shared

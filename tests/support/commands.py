@@ -17,7 +17,7 @@ SMALL = ["--model", "builtin", "--tokens", "3000", "--depth", "9000", "--repeats
 PRIVATE = (
     "-c",
     "import sys; from labutils.commands import cli; from labutils.common.processes import free_port; "
-    "from labutils.servers import private, server; private.users_ollama = lambda: None; "
+    "from labutils.servers import private_server, server; private_server.users_ollama = lambda: None; "
     "server.DEFAULT_HOST = f'127.0.0.1:{free_port()}'; sys.exit(cli.main())",
 )
 

@@ -10,7 +10,7 @@ from unittest import mock
 import requests
 
 from labutils.servers import builtin_model, conda
-from labutils.servers.private import running_llama_server, running_ollama
+from labutils.servers.private_server import running_llama_server, running_ollama
 
 ROOT = Path(__file__).parents[2]
 TOOLS = ROOT / ".labutils" / "tests"

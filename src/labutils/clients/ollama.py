@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from labutils.clients import architecture
+from labutils.clients import model_layers
 from labutils.clients.base import Activity, Client, Rendered
 from labutils.clients.http import Http, Json, OnToken, timed_chat
 from labutils.clients.openai import openai_chat, usual_limits
@@ -72,11 +72,11 @@ class Ollama(Client):
             return None
         details = shown.get("details") or {}
         build = _build_shown(self._builds(name), details)
-        facts = architecture.layer_facts(shown)
+        facts = model_layers.layer_facts(shown)
         if "attention.head_count_kv" in facts and facts["attention.head_count_kv"] is None:
             # A per-layer list comes only with the verbose form, which also carries the whole vocabulary.
             verbose = self.http.find(f"{self.url}/api/show", {"model": name, "verbose": True})
-            facts = architecture.layer_facts(verbose or {})
+            facts = model_layers.layer_facts(verbose or {})
         cloud = bool(shown.get("remote_host") or re.search(r"[:-]cloud$", name))
         cloud = cloud or self.http.address.hostname == "ollama.com"
         if cloud:
@@ -94,9 +94,9 @@ class Ollama(Client):
             details=", ".join(part for part in described if part and part != "unknown"),
             context=facts.get("context_length"),
             weights_bytes=build.get("size"),
-            kv_bytes_per_token=architecture.kv_bytes_per_token(facts),
+            kv_bytes_per_token=model_layers.kv_bytes_per_token(facts),
             stores_prompts=engine in ("mlx", "llama-server"),
-            stepped=architecture.is_stepped(facts),
+            stepped=model_layers.is_stepped(facts),
             refuses_overflow=engine == "mlx" or (engine == "llama-server" and is_jinja),
             cloud=cloud,
         )

@@ -16,7 +16,7 @@ from labutils.common.errors import LabError, ServerGone
 from labutils.runs.records import Location, Role
 from labutils.servers import machine, memory, models
 from labutils.servers.connection import Connection
-from labutils.servers.private import private_ollama
+from labutils.servers.private_server import private_ollama
 
 DEFAULT_HOST = "127.0.0.1:11434"
 STORED_PROMPTS_MIB = "LLAMA_ARG_CACHE_RAM"

@@ -7,7 +7,7 @@ from labutils.clients.http import Json
 from labutils.common.errors import LabError
 from labutils.measure.trial import Trial
 from labutils.runs.records import Sample, Tag
-from labutils.traffic.audit.template import Template, compare_prompts, rough_tokens
+from labutils.traffic.audit.chat_template import Template, compare_prompts, rough_tokens
 from labutils.traffic.record.request_formats import Body, Prompt, PromptReader
 
 __all__ = ["Sender"]

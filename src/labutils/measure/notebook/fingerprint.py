@@ -97,11 +97,14 @@ class _Walk:
             raise _Untracked(value)
 
     def _is_users(self, definition: FunctionType | type) -> bool:
-        # A decorator's wrapper takes the `__module__` of what it wraps, but keeps its own globals.
-        module = definition.__module__
-        if isinstance(definition, FunctionType):
+        """Return whether it was written in the notebook or in a file of the user's."""
+        if isinstance(definition, type):
+            module, is_generated = definition.__module__, False
+        else:
+            # A decorator's wrapper takes the `__module__` of what it wraps, but keeps its own globals.
             module = definition.__globals__.get("__name__", "")
-        return module == self.home or _users_file(sys.modules.get(module)) is not None
+            is_generated = not Path(definition.__code__.co_filename).is_file()  # as a dataclass's methods are
+        return module == self.home or (_users_file(sys.modules.get(module)) is not None and not is_generated)
 
     def _container(self, value: Any, seen: set[int], attributes: Collection[str]) -> Iterator[str]:
         yield f"{type(value).__name__} {len(value)}"
@@ -150,7 +153,7 @@ class _Walk:
         module = sys.modules[cls.__module__]
         yield _source_of(module)
         members = [getattr(member, "__func__", member) for member in vars(cls).values()]
-        methods = [each for each in members if isinstance(each, FunctionType) and _is_on_disk(each.__code__)]
+        methods = [each for each in members if isinstance(each, FunctionType)]
         yield from self._from_users_file(module, [*cls.__bases__, *methods], seen, ())
 
     def _library_function(self, routine: Any, seen: set[int]) -> Iterator[str]:
@@ -170,11 +173,6 @@ def _class_of(value: object) -> type:
 
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float | np.integer | np.floating) and math.isfinite(value)
-
-
-def _is_on_disk(code: CodeType) -> bool:
-    """Return whether the code comes from a file. A dataclass's generated methods, for one, do not."""
-    return Path(code.co_filename).is_file()
 
 
 def _users_file(module: ModuleType | None) -> Path | None:

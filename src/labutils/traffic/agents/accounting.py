@@ -12,7 +12,7 @@ from labutils.clients.detect import client_for
 from labutils.clients.ollama import Ollama
 from labutils.common.errors import LabError, Truncated
 from labutils.servers import builtin_model
-from labutils.servers.private import private_ollama, running_llama_server
+from labutils.servers.private_server import private_ollama, running_llama_server
 from labutils.traffic.agents.description import fill_in
 from labutils.traffic.agents.driver import Driver
 from labutils.traffic.agents.scenarios import Sitting

@@ -14,7 +14,7 @@ from labutils.common import paths
 from labutils.common.consent import agreed
 from labutils.common.errors import LabError
 from labutils.common.processes import tied_process
-from labutils.servers import conda, private
+from labutils.servers import conda, private_server
 from labutils.servers.conda import install_marker
 from labutils.traffic.agents.description import Agent, fill_in
 
@@ -46,7 +46,7 @@ def _installed(name: str, agent: Agent) -> bool:
 
 
 def real_servers() -> dict[str, str]:
-    return {"llama.cpp": "llama-server"} | ({} if private.users_ollama() else {"ollama": "ollama"})
+    return {"llama.cpp": "llama-server"} | ({} if private_server.users_ollama() else {"ollama": "ollama"})
 
 
 def confirm_download(agents: dict[str, Agent], with_servers: bool, download: bool) -> None:

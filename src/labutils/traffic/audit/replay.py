@@ -21,10 +21,10 @@ from labutils.servers.retries import with_retries
 from labutils.servers.server import ServerOptions, open_connection
 from labutils.traffic.audit import causes
 from labutils.traffic.audit.auditor import Audit, Turn
+from labutils.traffic.audit.chat_template import Template, compare_prompts, rough_tokens, tiny_chat
 from labutils.traffic.audit.conversations import Request
 from labutils.traffic.audit.server_caches import RecentPrompts, SlotAndShelf
 from labutils.traffic.audit.server_misses import MissSpotter
-from labutils.traffic.audit.template import Template, compare_prompts, rough_tokens, tiny_chat
 
 Cache = RecentPrompts | SlotAndShelf
 CLOSE = 0.02  # of the prompt
