@@ -1,6 +1,8 @@
 """Real servers and a real pretrained model, for tests and benchmarks. They never touch the user's own Ollama."""
 
+import json
 import os
+import shutil
 import subprocess
 import tempfile
 from contextlib import contextmanager
@@ -61,7 +63,23 @@ def import_smollm(url):
         folder = TOOLS / "smollm"
         snapshot_download(SMOLLM_SOURCE, local_dir=folder, allow_patterns=["*.json", "*.txt", "model.safetensors"])
         (folder / "Modelfile").write_text(f'FROM .\nTEMPLATE """{CHATML}"""\n')
-        env = os.environ | {"OLLAMA_HOST": url}
-        subprocess.run([program("ollama", "ollama"), "create", SMOLLM], cwd=folder, env=env, check=True)
+        _create(url, SMOLLM, folder)
     modelfile = requests.post(f"{url}/api/show", json={"model": SMOLLM}).json()["modelfile"]
     return Path(next(line[5:] for line in modelfile.splitlines() if line.startswith("FROM ")))
+
+
+def import_smollm_with_context(url, context):
+    """The same weights, declaring a longer context than they were trained for. They time reading, and answer badly."""
+    import_smollm(url)
+    name, folder = f"{SMOLLM}-{context // 1024}k", TOOLS / "smollm-longer"
+    if f"{name}:latest" not in model_names(url):
+        shutil.copytree(TOOLS / "smollm", folder, dirs_exist_ok=True)
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": context}))
+        _create(url, name, folder)
+    return name
+
+
+def _create(url, name, folder):
+    env = os.environ | {"OLLAMA_HOST": url}
+    subprocess.run([program("ollama", "ollama"), "create", name], cwd=folder, env=env, check=True)
