@@ -24,6 +24,10 @@ AT_THE_ARTICLES_SIZE = {
     "02_prefix_break": {"tokens": 13_220, "sweep_tokens": 800, "side_tokens": 500, **COUNTS},
 }
 CONTEXT = 16_384
+REMARK = (
+    "The rest uses the pretrained SmolLM2-135M. We raised the context (the longest prompt) that its file declares "
+    f"from 8,192 to {CONTEXT:,} tokens, to fit the article's prompt. That times its reading, not its answers."
+)
 FRESH, REFERENCE = servers.TOOLS / "reference", servers.ROOT / "data" / "reference"
 
 
@@ -51,6 +55,7 @@ with servers.ollama() as url:
     labutils(*study, "--model", model, "--depth-model", "builtin", "--tokens", TOKENS, "--only", "setup")
     with editing_manifest() as manifest:
         manifest.settings.repeats = 3
+        manifest.remarks = [REMARK]
         for name, parameters in AT_THE_ARTICLES_SIZE.items():
             manifest.plan.setdefault(name, PlanEntry(parameters=parameters))
     labutils(*study, "--only", "1,2", "--minutes", 600)

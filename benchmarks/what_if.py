@@ -21,7 +21,7 @@ CONVERSATIONS = {
             length=20_000, head=4_000, turn_tokens=600, first_break=8, break_every=9, position=0.3
         ),
     ],
-    servers.SMOLLM: [
+    f"{servers.SMOLLM}-16k": [
         what_if.PlannedConversation(length=3_000, head=600, turn_tokens=150),
         what_if.PlannedConversation(length=2_600, head=900, turn_tokens=90, first_break=5, break_every=6, position=0.6),
     ],
@@ -29,7 +29,7 @@ CONVERSATIONS = {
 
 run = load_run(sys.argv[1] if sys.argv[1:] else servers.ROOT / "data/reference")
 with servers.ollama() as url, open_server(ServerOptions(url)) as server:
-    servers.import_smollm(url)
+    servers.import_smollm_with_context(url, 16_384)
     for name in run.samples.model.unique():
         for conversation in CONVERSATIONS[name]:
             turns = what_if.predict(tables.waiting_model(run.samples, name), conversation)

@@ -36,7 +36,7 @@ def mine(tmp_path, monkeypatch):
 def test_opening_a_run_changes_nothing(mine):
     before = contents(mine)
     run = open_run("01_speedup", "A repeated prompt", mine)
-    assert run.model.name == servers.SMOLLM and run.parameter("tokens", None, default=13_220) == 2_000
+    assert run.model.name.startswith(servers.SMOLLM) and run.parameter("repeats", None, default=6) == 3
     assert contents(mine) == before
 
 
@@ -187,10 +187,10 @@ def edited_copy(workspace, name):
     notebook = shipped("01_speedup")
     for cell in notebook.cells:
         cell.source = cell.source.replace('ask_hits("B: repeated", system', 'ask("B: repeated", "Y" + system')
-        cell.source = cell.source.replace("\ntokens = None", "\ntokens = 3000").replace(
-            "\nrepeats = None", "\nrepeats = 1"
+        cell.source = cell.source.replace("\ntokens: int = None", "\ntokens = 3000").replace(
+            "\nrepeats: int = None", "\nrepeats = 1"
         )
-        cell.source = cell.source.replace("_repeats = None", "_repeats = 0")
+        cell.source = cell.source.replace("_repeats: int = None", "_repeats = 0")
     (workspace / "notebooks").mkdir(exist_ok=True)
     nbformat.write(notebook, workspace / "notebooks" / f"{name}.ipynb")
     return workspace / "notebooks" / f"{name}.ipynb"

@@ -43,7 +43,7 @@ def test_joules_are_above_idle_and_a_meter_that_sees_nothing_gives_none(ollama, 
         assert outcome.measured > 1.3 and outcome.verdict == "same_effect" and "NVIDIA" in caption
     else:
         assert outcome.verdict == "not_measured" and "No energy was measured" in caption
-    assert "overlap" in run.outcomes["prefill-slows-others"].notes[0]  # Ollama has one slot
+    assert run.outcomes["prefill-slows-others"].needs == "slots"  # Ollama has one slot
 
 
 def test_idle_is_subtracted_and_a_stuck_counter_is_left_out():

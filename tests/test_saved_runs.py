@@ -187,18 +187,21 @@ def test_a_copy_of_a_findings_file_is_ignored_and_named(tmp_path, capsys, versio
     pd.testing.assert_frame_equal(run.samples, whole.samples)
 
 
-def test_a_report_replaces_nothing_but_a_pdf(saved, tmp_path):
+def test_a_report_replaces_nothing_but_a_report(saved, tmp_path):
     zipped(saved, tmp_path / "run.zip")
     shutil.copy(tmp_path / "run.zip", tmp_path / "misnamed.pdf")
+    shutil.copy(tmp_path / "run.zip", tmp_path / "misnamed.html")
     (tmp_path / "folder.pdf").mkdir()
     recording = ROOT / "tests/data/recording-1.jsonl"
     before = contents(tmp_path)
     for arguments, message in [
         (["report", "run.zip", "--out", "run.zip"], "must end in .pdf"),
         (["report", "saved", "--out", "saved/trials.jsonl"], "must end in .pdf"),
+        (["report", "saved", "--out", "misnamed.html"], "is not a report"),
+        (["report", "saved", "--out", "report.docx"], "must end in .pdf or .html"),
         (["report", "saved", "--out", "."], "is a folder"),
-        (["report", "saved", "saved", "--out", "misnamed.pdf"], "is not a PDF"),
-        (["audit", recording, "--report", "misnamed.pdf"], "is not a PDF"),
+        (["report", "saved", "saved", "--out", "misnamed.pdf"], "is not a report"),
+        (["audit", recording, "--report", "misnamed.pdf"], "is not a report"),
         (["audit", recording, "--report", "folder.pdf"], "is a folder"),
     ]:
         (line,) = labutils(*arguments, cwd=tmp_path, expect=1).stderr.splitlines()

@@ -1,7 +1,9 @@
 """The study, end to end, on real servers."""
 
 import getpass
+import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -73,20 +75,24 @@ def test_each_way_of_breaking_is_seen_to_break_and_each_fix_to_append(finished_r
         costs.tokens["time at the head"] > costs.tokens["tool added last"] > costs.tokens["plan reminder removed"] > 0
     )
     assert costs.seconds["date changed"] > 2 * late[late.case == "fixed"].seconds.median()
+    assert "effort" not in str(run.findings["07_break_causes"].items["table"].rows)  # that is up to our own template
     events = run.experiment("only_appending").groupby("case").broke.sum()
     assert events["append"] == 0 and events["a late system message"] == 2
 
 
 def test_with_no_agents_or_traces_the_reference_tables_are_shown_as_such(finished_run):
     findings = load_run(finished_run).findings
-    assert "From the reference run" in findings["08_real_agents"].items["matrix"].text
-    assert "From the reference run" in findings["09_real_traces"].items["depths"].text
+    for name in ("08_real_agents", "09_real_traces"):
+        said = [item.text for item in findings[name].items.values()]
+        assert sum("from the reference run" in text for text in said) == 1
+        assert not any(outcome.estimate for outcome in findings[name].claims.values())
     assert not (finished_run / "derived").exists()
 
 
 def test_page_one_has_the_headlines_and_owns_up_to_the_model_and_scale(finished_run):
     first, *rest = pages_of(finished_run / "report.pdf")
-    for words in [*HEADLINES, "built-in model", "DOWNLOAD=1", "below the article", "Ollama 0.", "What to do"]:
+    headlines = [published().claims[name].statement[:30] for name in HEADLINES]
+    for words in [*headlines, "built-in model", "DOWNLOAD=1", "below the article", "Ollama 0.", "What to do"]:
         assert words in first
     assert all(name in "".join(rest).replace(" ", "") for name in published().claims)
     assert (
@@ -96,7 +102,7 @@ def test_page_one_has_the_headlines_and_owns_up_to_the_model_and_scale(finished_
 
 def test_no_file_names_a_person_machine_or_key(finished_run, ollama):
     private = ["planteduser", "sk-planted-key", "planted-header", str(finished_run.parent), ollama[7:]]
-    texts = {file: file.read_text() for file in finished_run.rglob("*.*") if file.suffix != ".pdf"}
+    texts = {file: file.read_text() for file in finished_run.rglob("*.*") if file.suffix not in (".pdf", ".png")}
     texts["pdf"] = " ".join(pages_of(finished_run / "report.pdf"))
     assert len(texts) > 20
     assert [(name, word) for name, text in texts.items() for word in private if word in text] == []
@@ -123,6 +129,28 @@ def test_a_notebook_runs_by_hand(ollama, tmp_path):
     assert servers.model_names(ollama) == before
 
 
+def test_the_manuals_papermill_commands_work(ollama, tmp_path):
+    manual = (servers.ROOT / "docs/notebooks.md").read_text()
+    sweep = re.search(r"^    for tokens in .*?^    done", manual, re.MULTILINE | re.DOTALL)[0]
+    (tmp_path / ".venv").symlink_to(sys.prefix)
+    shutil.copytree(servers.ROOT / "notebooks", tmp_path / "notebooks")
+    quicker = sweep.replace("2000 4000 8000", "2000 4000").replace("-p sweep", "-p repeats 1 -p sweep")
+    subprocess.run(["bash", "-ec", quicker], cwd=tmp_path, env=os.environ | {"OLLAMA_HOST": ollama}, check=True)
+    code = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1] + "print(sorted(set(samples.tokens)))"
+    assert labutils(python=["-c", code], cwd=tmp_path).stdout == "[2000, 4000]\n"
+
+
+def test_progress_never_speaks_of_reading_less_than_one_token(ollama):
+    with open_connection(ServerOptions(ollama, model="builtin")) as unsized:
+        connection, announced = unsized.sized_for(1_000), []
+        trial = Trial(connection, count_tokens(connection))
+        connection.announce = lambda case, cached, total: announced.append((case, total - cached))
+        system = trial.fresh_prompt(1_000)
+        trial.ask("cold", system, QUESTION)
+        trial.ask("repeated", system, QUESTION)
+    assert dict(announced)["repeated"] == 1 and dict(announced)["cold"] > 900
+
+
 def test_the_documented_experiment_joins_the_study_and_a_failing_one_costs_only_itself(ollama, tmp_path):
     (code,) = re.findall(
         r"```python\n(from labutils import open_run.*?)```", (servers.ROOT / "docs/experiments.md").read_text(), re.S
@@ -139,7 +167,7 @@ def test_the_documented_experiment_joins_the_study_and_a_failing_one_costs_only_
     assert "ZeroDivisionError" in done.stderr
     first, *rest = pages_of(tmp_path / "run/report.pdf")
     assert "20_broken is missing" in first and "ZeroDivisionError" in first
-    assert "A trailing space" in rest[0] and hostile in rest[0]
+    assert "A trailing space" in first and "not measured" not in first and hostile in " ".join([first, *rest])
     assert "'=1+1" in (tmp_path / "run/tables/21_mine-cells.csv").read_text()
     assert "<b>bold" not in str(nbformat.read(tmp_path / "run/notebooks/21_mine.ipynb", 4).cells[-1].outputs)
     assert "no notebook" in labutils("study", "--only", "unrelated", cwd=tmp_path, expect=1).stderr

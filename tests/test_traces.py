@@ -145,7 +145,7 @@ def test_predicted_waits_are_the_cost_model_s_and_figures_need_no_depth(tmp_path
     assert waits.predicted_s.to_dict() == pytest.approx(expected)
     assert waits.extrapolated_s.sum() == pytest.approx(each[3])
     sums = measures.conversation_sums(table)
-    assert plots.big_breaks_by_depth(sums).get_title("left") == "No follow-up here goes past 128k"
+    assert plots.big_breaks_by_depth(sums).get_title("left") == "No follow-up here goes past 128,000 tokens"
     assert "61.6%" in plots.uncached_by_length(sums).get_title("left")
 
 

@@ -63,13 +63,13 @@ def test_the_agents_claims_are_judged_on_real_recordings(ollama, tmp_path):
     follow_ups = [label["outcome"] for each in labels.values() for label in each if label["outcome"] != "start"]
     assert claims["pure-append"]["measured"] == pytest.approx(follow_ups.count("append") / len(follow_ups))
     assert claims["pure-append"]["verdict"] == "same_effect" and claims["pure-append"]["evidence"] == "recordings"
-    assert claims["harmless-events"]["measured"] == 0 and claims["harmless-events"]["verdict"] == "reproduced"
+    assert claims["harmless-events"]["measured"] == 0 and claims["harmless-events"]["verdict"] == "same_effect"
     assert claims["plan-reminder"]["n"] == breaks("opencode1", "plan", "reminder_removed") > 0
     assert claims["superseded-read"]["n"] == breaks("omp", "reread", "tool_result_rewritten") > 0
     of_dsh = [label["outcome"] for (agent, _), each in labels.items() if agent == "dsh" for label in each]
     assert claims["dsh-append-only"]["measured"] == of_dsh.count("break")
     for needs_kilo in ("tool-change", "skill-change", "date-change"):
-        assert claims[needs_kilo]["verdict"] == "not_measured" and "kilo" in claims[needs_kilo]["notes"][0]
+        assert claims[needs_kilo]["verdict"] == "not_measured" and claims[needs_kilo]["needs"] == "agents"
     replayed = load_run(tmp_path / "run").experiment("replay_break")
     assert len(replayed) >= 2 and replayed[replayed.case == "break"].broke.all()
 
@@ -114,6 +114,6 @@ def test_a_study_judges_the_public_traces_and_a_usage_log(ollama, tmp_path):
     rates = broke[follows & ~of_dsh].mean() / broke[follows & of_dsh].mean()
     assert claims["break-rate"]["measured"] == pytest.approx(rates)
 
-    assert "From the reference run" not in " ".join(pages_of(tmp_path / "run/report.pdf"))
+    assert "from the reference run" not in " ".join(pages_of(tmp_path / "run/report.pdf"))
     private = [b"secret-customer", str(tmp_path).encode(), b"usage log.csv"]
     assert not [name for name, content in contents(tmp_path / "run").items() for word in private if word in content]

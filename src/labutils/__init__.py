@@ -4,19 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from labutils.analysis.claims import published
     from labutils.common.errors import LabError
     from labutils.measure.notebook.run import open_run
     from labutils.runs.saved_run import load_run
 
 __version__ = "0.2.0"
-__all__ = ["LabError", "load_run", "open_run", "published"]
+__all__ = ["LabError", "load_run", "open_run"]
 
 _HOMES = {
     "LabError": "common.errors",
     "load_run": "runs.saved_run",
     "open_run": "measure.notebook.run",
-    "published": "analysis.claims",
 }
 
 

@@ -7,7 +7,7 @@ from statistics import median
 
 import msgspec
 
-__all__ = ["CLEAR_HIT", "NO_HIT", "Estimate", "contrast", "estimate", "format_quantity"]
+__all__ = ["Estimate", "contrast", "estimate", "format_quantity", "format_seconds"]
 
 CLEAR_HIT = 2  # times faster than cold; the speedup claim's own threshold
 NO_HIT = "The cache gave no clear hit in this run, so there was nothing to lose."
@@ -26,10 +26,13 @@ class Estimate(msgspec.Struct, frozen=True):
     spread: str  # "95% interval", "range" or "single value"
 
     def text(self, unit: str = "") -> str:
+        """Return the value with its spread, as in "761× (95% interval 702× to 790×, n = 6)"."""
+        value, low, high = (format_quantity(each, unit) for each in (self.value, self.low, self.high))
         if self.spread == "single value":
-            return f"{format_quantity(self.value, unit)} (n = 1)"
-        bounds = f"{format_quantity(self.low, unit)} to {format_quantity(self.high, unit)}"
-        return f"{format_quantity(self.value, unit)} ({self.spread} {bounds}, n = {self.n})"
+            return value
+        if low == high:
+            return f"{value} (n = {self.n})"
+        return f"{value} ({self.spread} {low} to {high}, n = {self.n})"
 
 
 def estimate(values: Iterable[float]) -> Estimate:
@@ -82,6 +85,14 @@ def format_quantity(value: float, unit: str = "") -> str:
         value *= 100
     suffix = unit if unit in ("", "%", "×") else f" {unit}"
     return _digits(value) + suffix
+
+
+def format_seconds(seconds: float) -> str:
+    """Return a time as people say it, from "42.0 ms" to "4.09 hours"."""
+    for unit, length, below in [("ms", 0.001, 1), ("s", 1, 90), ("minutes", 60, 7_200)]:
+        if abs(seconds) < below:
+            return format_quantity(seconds / length, unit)
+    return format_quantity(seconds / 3_600, "hours")
 
 
 def _digits(value: float) -> str:

@@ -21,9 +21,23 @@ class Band(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
     def touches(self, measured: Estimate) -> bool:
         return self._spans(measured.high, measured.low)
 
+    def text(self, unit: str) -> str:
+        limits = {name: value for name, value in msgspec.structs.asdict(self).items() if math.isfinite(value)}
+        if limits.keys() == {"at_least", "at_most"}:
+            low, high = (_format_limit(value, unit) for value in limits.values())
+            return f"exactly {low}" if low == high else f"{low} to {high}"
+        return " and ".join(f"{name.replace('_', ' ')} {_format_limit(value, unit)}" for name, value in limits.items())
+
     def _spans(self, above_floor: float, below_ceiling: float) -> bool:
         floor_holds = above_floor >= self.at_least and above_floor > self.over
         return floor_holds and below_ceiling <= self.at_most and below_ceiling < self.under
+
+
+def _format_limit(value: float, unit: str) -> str:
+    """A limit is exact, so it gets no padding to three digits."""
+    if unit == "%":
+        return f"{100 * value:g}%"
+    return f"{value:,g}{unit}" if unit in ("", "×") else f"{value:,g} {unit}"
 
 
 class Claim(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, frozen=True):
@@ -42,12 +56,31 @@ class Claim(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, frozen=Tru
     same_effect: Band | None = None
     not_reproduced: Band | None = None
     about_size: bool = False
+    never_reproduced: str = ""
     scale: int | None = None
     refutable_below_scale: bool = True
+    refutable_on_builtin: bool = True
+    needs_hit: bool = False
+    needs: str = ""
     servers: tuple[str, ...] = ()
     models: str = ""
     outdated_since: str = ""
     advice: str = ""
+    measure_in_format_1: str = ""
+
+
+class Article(msgspec.Struct, forbid_unknown_fields=True):
+    title: str  # our translation
+    publisher: str
+    language: str
+    about: str
+
+
+class Need(msgspec.Struct, forbid_unknown_fields=True):
+    """Something that a run must have to measure a claim, and the command that measures it then."""
+
+    what: str
+    command: str
 
 
 class PublishedScenario(msgspec.Struct, forbid_unknown_fields=True):
@@ -59,7 +92,8 @@ class PublishedScenario(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Published(msgspec.Struct, forbid_unknown_fields=True):
-    articles: dict[str, str]
+    articles: dict[str, Article]
+    needs: dict[str, Need]
     cases: dict[str, tuple[int, float]]  # article 1's table: tokens and seconds
     scenarios: dict[str, PublishedScenario]
     claims: dict[str, Claim]

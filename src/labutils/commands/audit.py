@@ -12,7 +12,7 @@ import pandas as pd
 from labutils.common import paths
 from labutils.common.errors import LabError
 from labutils.common.files import write_whole
-from labutils.reporting.pdf import check_target
+from labutils.reporting.render import check_target, is_report_name, render
 from labutils.traffic.audit import explanations
 from labutils.traffic.audit.auditor import Audit, audit
 from labutils.traffic.logs import inputs, measures, turns
@@ -40,9 +40,9 @@ def run(options: argparse.Namespace) -> int:
     table = inputs.turns_of_audit(found.turns) if found else turns.join_tables(tables)
     _print(found, table, options.json)
     if report:
-        from labutils.traffic.audit_report import audit_pdf  # it imports matplotlib, which is slow
+        from labutils.traffic.audit_report import audit_report  # it imports matplotlib, which is slow
 
-        write_whole(report, audit_pdf(found, table, options.show_text))
+        write_whole(report, render(audit_report(found, table, options.show_text), report))
         print(f"Report: {report}", file=sys.stderr if options.json else sys.stdout)
     if found and found.damaged:
         return DAMAGED
@@ -50,11 +50,11 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _inputs_and_report(options: argparse.Namespace) -> tuple[list[Path], Path | None]:
-    """Return the files to read and the PDF to write. In `audit --report FILE.jsonl`, the file is an input."""
+    """Return the files to read and the report to write. In `audit --report FILE.jsonl`, the file is an input."""
     default = paths.reports() / f"audit-{paths.timestamp()}.pdf"
     if not isinstance(options.report, Path):
         return options.paths, default if options.report else None
-    if options.report.suffix.lower() != ".pdf" and options.report.exists():
+    if not is_report_name(options.report) and options.report.exists():
         return [options.report, *options.paths], default
     check_target(options.report)
     return options.paths, options.report

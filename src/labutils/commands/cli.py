@@ -92,7 +92,9 @@ def _parser() -> argparse.ArgumentParser:
     _add_server_options(check)
     check.add_argument("--json", action="store_true", help="print the result as JSON")
 
-    add = command("report", "build the PDF of a saved run, or one that compares several; needs no server").add_argument
+    add = command(
+        "report", "build the report of a saved run, or one that compares several; needs no server"
+    ).add_argument
     add(
         "runs",
         nargs="*",
@@ -100,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="RUN",
         help="a run folder or a zip of one (default: the newest)",
     )
-    add("--out", type=_path, metavar="FILE.pdf", help="where to write it (default: under reports)")
+    add("--out", type=_path, metavar="FILE", help="a name that ends in .pdf or .html (default: a PDF in reports)")
 
     add = command("explore", "open the explorer in JupyterLab; needs no server").add_argument
     add("runs", nargs="*", type=_path, metavar="RUN", help="runs or recordings besides those under data/")
@@ -129,10 +131,10 @@ def _parser() -> argparse.ArgumentParser:
         type=_path,
         nargs="?",
         const=True,
-        metavar="FILE.pdf",
-        help="write a PDF (default: in reports)",
+        metavar="FILE",
+        help="write a report, as .pdf or .html (default: a PDF in reports)",
     )
-    add("--show-text", action="store_true", help="let the PDF quote the prompts")
+    add("--show-text", action="store_true", help="let the report quote the prompts")
     add("--replay", action="store_true", help="send the requests to the server and measure the seconds")
     _add_server_options(audit, host="compare the prompts as this server renders them")
 

@@ -1,11 +1,11 @@
-"""`labutils report`: builds the PDF of a saved run, or one that compares several."""
+"""`labutils report`: builds the report of a saved run, or one that compares several."""
 
 import argparse
 
 from labutils.common import paths
 from labutils.common.files import write_whole
-from labutils.reporting.pdf import check_target
-from labutils.reporting.study_report import study_pdf
+from labutils.reporting.render import check_target, render
+from labutils.reporting.study_report import study_report
 from labutils.runs.saved_run import load_run
 
 
@@ -14,13 +14,13 @@ def run(options: argparse.Namespace) -> int:
         check_target(options.out)
     runs = [load_run(path) for path in options.runs or [None]]
     if len(runs) == 1:
-        pdf = study_pdf(runs[0])
+        document = study_report(runs[0])
     else:
-        from labutils.reporting.comparison import comparison_pdf  # it imports matplotlib, which is slow
+        from labutils.reporting.comparison import comparison_report  # it imports matplotlib, which is slow
 
-        pdf = comparison_pdf(runs)
+        document = comparison_report(runs)
     name = "-vs-".join(saved.name for saved in runs)[:150]
     target = options.out or paths.reports() / f"{name}.pdf"
-    write_whole(target, pdf)
+    write_whole(target, render(document, target))
     print(f"Report: {target}")
     return 0

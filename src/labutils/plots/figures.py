@@ -46,7 +46,7 @@ def cases(samples: pd.DataFrame, ax: Axes) -> None:
     )
     theirs = {names.index(name): seconds for name, (_, seconds) in published().cases.items() if name in names}
     if theirs:
-        ax.plot(list(theirs.values()), list(theirs), label="published (Apple M5, qwen3:4b)", **PUBLISHED)
+        ax.plot(list(theirs.values()), list(theirs), label="article 1 (13,220 tokens on an Apple M5)", **PUBLISHED)
     ax.set(xscale="log", yticks=range(len(names)), yticklabels=names, ylim=(len(names) - 0.5, -0.5))
     if "D: X at the head" in names:
         share = tables.ratio(samples, "D: X at the head", "A: cold").median()
@@ -85,7 +85,7 @@ def edit_position(samples: pd.DataFrame, ax: Axes) -> None:
     ax.plot([0, 100], [100, 0], ":", color="0.4", label="expected if every token cost the same")
     claims = published().claims
     theirs = [100 * (claims[name].published or 0) for name in ("head-break", "tail-edit")]
-    ax.plot([0, 100], theirs, label="published (cases D and C)", **PUBLISHED)
+    ax.plot([0, 100], theirs, label="article 1 (cases D and C)", **PUBLISHED)
     middle = edits.position.iloc[(edits.position - 0.5).abs().argmin()]
     title = f"An edit {middle:.0%} of the way in costs {cost[edits.position == middle].median():.0f}% of a cold read"
     _label(ax, title, "position of the edit (% of the prompt)", "time (% of a cold read)")
@@ -144,7 +144,7 @@ def hit_rate_range(samples: pd.DataFrame, ax: Axes) -> None:
     uncached, cost = 100 * (1 - totals.hit_rate), totals.seconds / best.seconds
     _series(ax, 0, "in seconds, measured", uncached, cost, totals.case)
     ax.plot(uncached, totals.read / best.read, ":", color="0.3", label="in tokens, arithmetic")
-    ax.axvspan(*PUBLISHED_UNCACHED, color="0.95", zorder=0, label="published range of popular clients")
+    ax.axvspan(*PUBLISHED_UNCACHED, color="0.95", zorder=0, label="published range of popular agents")
     ax.set(xlim=(0, None), ylim=(0, None))
     worst = cost.groupby(totals.case, sort=False).median().iloc[-1]
     title = f"{uncached.max():.1f}% uncached takes {format_quantity(worst, '×')} as long as {uncached.min():.1f}%"

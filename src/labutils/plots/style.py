@@ -3,7 +3,7 @@
 import functools
 import io
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 import matplotlib as mpl
 from matplotlib import pyplot, style, ticker
@@ -56,11 +56,11 @@ def styled(draw: Callable[Concatenate[Data, Axes, P], None]) -> Callable[..., Ax
     return plot
 
 
-def svg_bytes(ax: Axes) -> bytes:
-    """Return the figure of these axes as SVG, and close it."""
+def figure_bytes(ax: Axes, suffix: Literal["svg", "png"]) -> bytes:
+    """Return the figure of these axes as a file, and close it. The same data gives the same bytes."""
     drawing, figure = io.BytesIO(), ax.get_figure(root=True)
     assert figure is not None
-    figure.savefig(drawing, format="svg", bbox_inches="tight", metadata={"Date": None})
+    figure.savefig(drawing, format=suffix, dpi=150, bbox_inches="tight", metadata={"Date": None})
     pyplot.close(figure)
     return drawing.getvalue()
 

@@ -1,44 +1,50 @@
-"""A claim and its verdict as text, for the console, a notebook and the PDF."""
+"""A claim and its verdict as text, for the console, a notebook and the report."""
 
-import math
+from collections.abc import Iterable
 
-import msgspec
-
-from labutils.analysis.claims import Band, published
-from labutils.analysis.verdicts import Outcome
+from labutils.analysis.claims import published
+from labutils.analysis.verdicts import Outcome, deciding_rule, verdict_name
+from labutils.reporting.document import Span, Table
 from labutils.runs.saved_run import SavedRun
-from labutils.stats import format_quantity
 
 
 def claim_row(outcome: Outcome) -> dict[str, str]:
     claim, measured = published().claims[outcome.id], outcome.estimate
+    rule = outcome.rule
+    if measured and not outcome.measure:  # format 1 stores neither
+        rule = "It was judged by an earlier rule." if claim.measure_in_format_1 else deciding_rule(claim, measured)
     return {
         "id": outcome.id,
         "statement": claim.statement,
         "published": claim.published_text,
         "measured": measured.text(outcome.unit) if measured else "–",
-        "measure": f"[{claim.measure}]" if measured else "",
-        "verdict": outcome.verdict.replace("_", " "),
-        "notes": " ".join(outcome.notes),
+        "measure": f"Measured as: {measure_of(outcome)}." if measured else "",
+        "verdict": verdict_name(outcome.verdict),
+        "reasons": " ".join(filter(None, [rule, *outcome.notes])),
     }
+
+
+def measure_of(outcome: Outcome) -> str:
+    """Return in words what was measured, by the test that the claim had at that time."""
+    claim = published().claims[outcome.id]
+    return outcome.measure or claim.measure_in_format_1 or claim.measure
 
 
 def headline_rows(run: SavedRun) -> list[dict[str, str]]:
     return [claim_row(run.outcomes[name]) for name, claim in published().claims.items() if claim.headline]
 
 
-def rule_text(claim_id: str) -> str:
-    claim = published().claims[claim_id]
-
-    def bounds(band: Band) -> str:
-        limits = {name: value for name, value in msgspec.structs.asdict(band).items() if math.isfinite(value)}
-        return " and ".join(
-            f"{name.replace('_', ' ')} {format_quantity(value, claim.unit)}" for name, value in limits.items()
+def verdict_table(outcomes: Iterable[Outcome]) -> Table:
+    rows = []
+    for outcome in outcomes:
+        row = claim_row(outcome)
+        source = f"Article {published().claims[outcome.id].article}; id {outcome.id}"
+        rows.append(
+            [
+                [Span(row["statement"]), Span(source, "note")],
+                [Span(row["published"])],
+                [Span(row["measured"]), Span(row["measure"], "note")],
+                [Span(row["verdict"], "verdict"), Span(row["reasons"], "note")],
+            ]
         )
-
-    bands = {
-        "reproduced": claim.reproduced,
-        "same effect": claim.same_effect,
-        "not reproduced": claim.not_reproduced,
-    }
-    return "; ".join(f"{verdict}: {bounds(band)}" for verdict, band in bands.items() if band)
+    return Table(["Claim", "Published", "Measured here", "Verdict"], rows, widths=[1.15, 0.7, 1.3, 1.45])

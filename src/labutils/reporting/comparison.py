@@ -1,7 +1,7 @@
 """Runs side by side: each difference from the first with its interval, and what else differs."""
 
 import string
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,8 @@ from labutils.analysis.claims import is_judging_notebook, published
 from labutils.common.errors import LabError
 from labutils.common.privacy import scrub
 from labutils.plots import style
-from labutils.reporting.pdf import compile_pdf
+from labutils.reporting.claim_rows import claim_row
+from labutils.reporting.document import Document, Span, Table, Text
 from labutils.runs.description import model_notices, run_facts
 from labutils.runs.saved_run import SavedRun
 from labutils.stats import Estimate, contrast, estimate, format_quantity
@@ -27,6 +28,13 @@ _TIMES = {
     "Deepest head break": ("head break", "last"),
     "50 turns, appending": ("appends only", "sum"),
 }
+_METHOD = (
+    "A difference is the median over all pairs of one trial from each run: a ratio for times and ratios, and a "
+    "subtraction for shares and counts. With six trials or more in both runs, it has a Mann–Whitney interval of at "
+    "least 95%, which assumes nothing about the distribution. Otherwise the range over the pairs is given. Intervals "
+    "cover the spread between trials, not that between days, so two runs of one set-up can differ a little. With this "
+    "many rows, about one in twenty will also differ by chance."
+)
 
 
 @dataclass
@@ -36,6 +44,7 @@ class Measured:
     tokens: int | None
     verdict: str = ""
     clock: str = ""
+    measure: str = ""
 
 
 def quantities(run: SavedRun) -> dict[str, Measured]:
@@ -53,7 +62,10 @@ def quantities(run: SavedRun) -> dict[str, Measured]:
             found[name] = Measured(list(seconds), "s", rows.prompt_tokens.max(), clock=rows.clock.iloc[0])
     for claim_id, outcome in run.outcomes.items():
         if outcome.values:
-            found[claim_id] = Measured(outcome.values, outcome.unit, outcome.tokens, outcome.verdict.replace("_", " "))
+            row = claim_row(outcome)
+            found[claim_id] = Measured(
+                outcome.values, outcome.unit, outcome.tokens, row["verdict"], measure=row["measure"]
+            )
     return found
 
 
@@ -63,9 +75,11 @@ def difference(here: Measured, baseline: Measured) -> tuple[Estimate, str]:
     return contrast(here.values, baseline.values, as_ratio), "×" if as_ratio else here.unit
 
 
-def _difference_cell(here: Measured | None, baseline: Measured | None) -> dict[str, str]:
+def _difference_cell(here: Measured | None, baseline: Measured | None) -> Text:
     if not (here and baseline):
-        return {"text": "–", "note": "not in both runs"}
+        return [Span("–"), Span("not in both runs", "note")]
+    if here.measure != baseline.measure:
+        return [Span("–"), Span("the two runs had different tests for it", "note")]
     change, unit = difference(here, baseline)
     none = 1 if unit == "×" else 0
     notes = ["percentage points"] if unit == "%" else []
@@ -77,14 +91,17 @@ def _difference_cell(here: Measured | None, baseline: Measured | None) -> dict[s
         notes.append("measured at different sizes")
     if here.clock != baseline.clock:
         notes.append("measured on different clocks")
-    return {"text": change.text(unit), "note": "; ".join(notes)}
+    return [Span(change.text(unit)), Span("; ".join(notes), "note")]
 
 
-def _value_cell(measured: Measured | None) -> dict[str, str]:
+def _value_cell(measured: Measured | None) -> Text:
     if not measured:
-        return {"text": "–", "note": "not measured"}
-    size = f"{format_quantity(measured.tokens)} tokens" if measured.tokens else ""
-    return {"text": estimate(measured.values).text(measured.unit), "note": size, "verdict": measured.verdict}
+        return [Span("–"), Span("not measured", "note")]
+    cell = [Span(f"{estimate(measured.values).text(measured.unit)} ")]
+    if measured.verdict:
+        cell.append(Span(measured.verdict, "verdict"))
+    size = f"At {format_quantity(measured.tokens)} tokens." if measured.tokens else ""
+    return [*cell, Span(f"{measured.measure} {size}".strip(), "note")]
 
 
 def _circumstances(run: SavedRun) -> dict[str, str]:
@@ -112,42 +129,70 @@ def _times_figure(changes: dict[str, dict[str, Estimate]], ax: Axes) -> None:
     style.plain_ticks(ax.xaxis)
 
 
-def comparison_pdf(runs: Sequence[SavedRun]) -> bytes:
+def comparison_report(runs: Sequence[SavedRun]) -> Document:
     if len(runs) > MAX_RUNS:
         raise LabError(f"A comparison has room for {MAX_RUNS} runs, and {len(runs)} were given.")
-    letters = string.ascii_uppercase[: len(runs)]
-    lettered = list(zip(letters, runs, strict=True))
-    measured = [quantities(run) for run in runs]
-    circumstances = [_circumstances(run) for run in runs]
+    lettered = dict(zip(string.ascii_uppercase, runs, strict=False))
+    document = Document("Prompt caching: runs compared")
+    names = "; ".join(f"{letter} is {scrub(run.name)}" for letter, run in lettered.items())
+    document.say(f"{names}. Every difference is taken against A.")
+    document.callout([f"{letter}: {line}" for letter, run in lettered.items() for line in _notices(run)], "notice")
+    document.callout([f"{letter}: {line}" for letter, run in lettered.items() for line in run.problems], "problem")
+    _add_circumstances(document, lettered)
+    _add_results(document, {letter: quantities(run) for letter, run in lettered.items()})
+    document.heading("Method")
+    document.say(_METHOD)
+    return document
+
+
+def _add_circumstances(document: Document, runs: Mapping[str, SavedRun]) -> None:
+    circumstances = [_circumstances(run) for run in runs.values()]
     by_name = {name: [facts.get(name, "–") for facts in circumstances] for facts in circumstances for name in facts}
-    same = {name: values for name, values in by_name.items() if len(set(values)) == 1}
-    notebooks = {name for run in runs for name in run.manifest.plan}
-    claims = published().claims
-    times = {name: first for name, first in measured[0].items() if first.unit == "s"}
+    same = {name: values[0] for name, values in by_name.items() if len(set(values)) == 1}
+    rows = [[[Span(cell)] for cell in [name, *values]] for name, values in by_name.items() if name not in same]
+    document.heading("What differs between the runs")
+    if rows:
+        document.say("Any of these could explain a difference below. The comparison cannot say which one does.")
+        document.add(Table(["", *runs], rows, widths=[1.0] + [1.6] * len(runs)))
+    else:
+        document.say("Nothing that was recorded.")
+    notebooks = {name for run in runs.values() for name in run.manifest.plan}
+    shared = [f"{name}: {value}" for name, value in same.items() if name not in notebooks]
+    if shared:
+        document.say(f"The same in all: {'; '.join(shared)}.", small=True)
+
+
+def _add_results(document: Document, measured: Mapping[str, Mapping[str, Measured]]) -> None:
+    baseline = measured["A"]
+    others = {letter: run for letter, run in measured.items() if letter != "A"}
+    times = {name: first for name, first in baseline.items() if name in _TIMES}
     changes = {
         letter: {name: difference(run[name], first)[0] for name, first in times.items() if name in run}
-        for letter, run in zip(letters[1:], measured[1:], strict=True)
+        for letter, run in others.items()
     }
-    drawing = style.svg_bytes(_times_figure(changes)) if any(changes.values()) else None
-    content = {
-        "letters": list(letters),
-        "names": [scrub(run.name) for run in runs],
-        "different": [[name, *values] for name, values in by_name.items() if name not in same],
-        "same": [f"{name}: {values[0]}" for name, values in same.items() if name not in notebooks],
-        "notices": [f"{letter}: {line}" for letter, run in lettered for line in _notices(run)],
-        "problems": [f"{letter}: {line}" for letter, run in lettered for line in run.problems],
-        "figure": bool(drawing),
-        "rows": [
-            {
-                "name": name,
-                "note": f"{claims[name].measure}; published {claims[name].published_text}" if name in claims else "",
-                "values": [_value_cell(run.get(name)) for run in measured],
-                "differences": [_difference_cell(run.get(name), measured[0].get(name)) for run in measured[1:]],
-            }
-            for name in dict.fromkeys(name for run in measured for name in run)
-        ],
+    if any(changes.values()):
+        document.figure(
+            style.figure_bytes(_times_figure(changes), "svg"), "Bars are the intervals or ranges of the table."
+        )
+
+    names = list(dict.fromkeys(name for run in measured.values() for name in run))
+    values = {letter: [_value_cell(run.get(name)) for name in names] for letter, run in measured.items()}
+    differences = {
+        f"{letter} against A": [_difference_cell(run.get(name), baseline.get(name)) for name in names]
+        for letter, run in others.items()
     }
-    return compile_pdf("compare", content, {"times.svg": drawing} if drawing else {})
+    tables = {"Results": values | differences} if len(others) == 1 else {"Results": values, "Differences": differences}
+    for title, columns in tables.items():
+        rows = [list(row) for row in zip(map(_name_cell, names), *columns.values(), strict=True)]
+        document.heading(title)
+        document.add(Table(["", *columns], rows, widths=[1.0] * (len(columns) + 1)))
+
+
+def _name_cell(name: str) -> Text:
+    claim = published().claims.get(name)
+    if claim is None:
+        return [Span(name, "strong")]
+    return [Span(claim.statement, "strong"), Span(f"Published: {claim.published_text}; id {name}", "note")]
 
 
 def _notices(run: SavedRun) -> list[str]:

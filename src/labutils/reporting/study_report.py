@@ -1,73 +1,103 @@
-"""Gathers what the PDF of one run says. reports/template/study.typ lays it out."""
-
-from typing import Any
-
-import msgspec
+"""The report of one run, as a short paper: page one, the disagreements, a section for each notebook, and the end."""
 
 from labutils.analysis.claims import is_judging_notebook, published
 from labutils.analysis.verdicts import Outcome
 from labutils.common.files import read_bytes
-from labutils.reporting.claim_rows import claim_row, headline_rows, rule_text
-from labutils.reporting.pdf import compile_pdf
-from labutils.runs.description import model_notices, run_facts
+from labutils.reporting import closing
+from labutils.reporting.claim_rows import claim_row, measure_of, verdict_table
+from labutils.reporting.document import Bullets, Document, Span, Text
+from labutils.reporting.opening import SET_UP, add_opening
 from labutils.runs.findings_files import item_file
 from labutils.runs.saved_run import SavedRun
 
-FOUND = ("reproduced", "same_effect")
+
+def study_report(run: SavedRun) -> Document:
+    document = Document("Prompt caching, measured again")
+    add_opening(document, run, run.problems + _lost_figures(run))
+    disagreements = _disagreements(run)
+    if disagreements:
+        document.heading("Where this run and the articles disagree")
+        document.add(Bullets(disagreements))
+    for notebook, findings in run.findings.items():
+        if notebook != SET_UP and (findings.items or any(each.estimate for each in findings.claims.values())):
+            _add_section(document, run, notebook)
+    closing.add_conclusion(document, run, len(disagreements))
+    closing.add_unmeasured(document, run)
+    closing.add_method(document, run)
+    closing.add_terms(document)
+    return document
 
 
-def study_pdf(run: SavedRun) -> bytes:
-    figures: dict[str, bytes] = {}
-    problems = run.problems
-    sections = [_section(run, notebook, figures, problems) for notebook in run.findings]
-    claims, outcomes = published().claims, run.outcomes
-    rows = {name: _full_row(outcome) for name, outcome in outcomes.items()}
-    content = {
-        "facts": run_facts(run.manifest),
-        "notices": model_notices(run.manifest) + run.manifest.cuts + run.progress_notices,
-        "problems": problems,
-        "headlines": headline_rows(run),
-        "advice": [claim.advice for name, claim in claims.items() if claim.advice and outcomes[name].verdict in FOUND],
-        "cache_failed": outcomes["speedup"].verdict == "not_reproduced",
-        "sections": [section for section in sections if section["items"] or section["claims"]],
-        "measured": [row for name, row in rows.items() if outcomes[name].estimate],
-        "unmeasured": [row for name, row in rows.items() if not outcomes[name].estimate],
-        "articles": list(published().articles.values()),
-        "format": run.manifest.format,
-        "version": run.manifest.labutils,
-    }
-    return compile_pdf("study", content, figures)
-
-
-def _section(run: SavedRun, notebook: str, figures: dict[str, bytes], problems: list[str]) -> dict[str, Any]:
-    """Return one notebook's part of the report. Its drawings are added to `figures`, and any lost one to `problems`."""
-    findings = run.findings[notebook]
-    items = []
-    for name, item in findings.items.items():
-        entry = msgspec.structs.asdict(item)
-        if item.kind == "figure":
-            file = run.folder / str(item_file(notebook, name, item))
-            if not file.is_file():
-                problems.append(f"The figure {file.name} is gone from the run folder.")
-                continue
-            entry["file"] = f"{len(figures)}.svg"
-            figures[entry["file"]] = read_bytes(file)
-        items.append(entry)
-
-    claims = published().claims
-    own_verdicts = [
-        _full_row(outcome)
-        for name, outcome in run.outcomes_of(notebook).items()
-        if name in claims and claims[name].notebook != notebook and outcome.estimate
+def _lost_figures(run: SavedRun) -> list[str]:
+    files = [
+        run.folder / item_file(notebook, name, "svg")
+        for notebook, findings in run.findings.items()
+        for name, item in findings.items.items()
+        if item.kind == "figure"
     ]
+    return [f"The figure {file.name} is gone from the run folder." for file in files if not file.is_file()]
+
+
+def _disagreements(run: SavedRun) -> list[Text]:
+    """Return what the notebooks point out, then the verdicts against an article, then the sizes that differ."""
+    outcomes = run.outcomes.values()
+    against = [_both_sides(outcome) for outcome in outcomes if outcome.verdict in ("not_reproduced", "outdated")]
+    pointed_out = [
+        _with_a_lead(item.text)
+        for notebook, findings in run.findings.items()
+        for item in findings.items.values()
+        if item.kind == "disagreement" and is_judging_notebook(notebook)
+    ]
+    return pointed_out + against + [_both_sides(outcome) for outcome in outcomes if _has_another_size(outcome, run)]
+
+
+def _has_another_size(outcome: Outcome, run: SavedRun) -> bool:
+    """Return whether the size clearly differs from the article's, in a run that was able to match it."""
+    claim, measured = published().claims[outcome.id], outcome.estimate
+    if outcome.verdict != "same_effect" or not (measured and claim.reproduced) or claim.reproduced.touches(measured):
+        return False
+    if claim.measure_in_format_1 and not outcome.measure:
+        return False
+    is_builtin = "main" in run.manifest.models and run.manifest.models["main"].builtin
+    return not (claim.about_size and (is_builtin or outcome.below_scale))
+
+
+def _both_sides(outcome: Outcome) -> Text:
+    claim, row = published().claims[outcome.id], claim_row(outcome)
+    ours = f"Our measure ({measure_of(outcome)}) came to {row['measured']}."
+    spans = [
+        Span(f"Claim: “{claim.statement}.” ", "strong"),
+        Span(f"Article {claim.article} reports: {claim.published_text}. {ours} "),
+        Span(row["verdict"], "verdict"),
+    ]
+    return spans + [Span(note, "note") for note in outcome.notes]
+
+
+def _with_a_lead(text: str) -> Text:
+    first, stop, rest = text.partition(". ")
+    return [Span(first + stop, "strong"), Span(rest)]
+
+
+def _add_section(document: Document, run: SavedRun, notebook: str) -> None:
+    findings, is_shipped = run.findings[notebook], is_judging_notebook(notebook)
     shares_title = any(other.title == findings.title for name, other in run.findings.items() if name != notebook)
-    is_named = not is_judging_notebook(notebook) and (shares_title or findings.claims)
-    title = f"{findings.title} (your notebook {notebook})" if is_named else findings.title
-    return {"title": title, "items": items, "claims": own_verdicts}
+    is_named = not is_shipped and (shares_title or findings.claims)
+    document.heading(f"{findings.title} (your notebook {notebook})" if is_named else findings.title)
+    for name, item in findings.items.items():
+        if item.kind == "prose":
+            document.markdown(item.text)
+        elif item.kind == "text" or (item.kind == "disagreement" and not is_shipped):
+            document.say(item.text)
+        elif item.kind == "table":
+            document.table(item.rows, item.text)
+        elif item.kind == "figure":
+            file = run.folder / item_file(notebook, name, "svg")
+            if file.is_file():
+                document.figure(read_bytes(file), item.text)
 
-
-def _full_row(outcome: Outcome) -> dict[str, Any]:
-    row: dict[str, Any] = {"article": published().claims[outcome.id].article, "evidence": outcome.evidence or ""}
-    if outcome.estimate:
-        row["rule"] = rule_text(outcome.id)
-    return claim_row(outcome) | row
+    known = published().claims
+    judged = [outcome for name, outcome in run.outcomes_of(notebook).items() if name in known and outcome.estimate]
+    if judged and not is_shipped:
+        document.say("These verdicts are this notebook's own, and appear nowhere else in the report.")
+    if judged:
+        document.add(verdict_table(judged))

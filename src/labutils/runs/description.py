@@ -59,6 +59,24 @@ def run_facts(manifest: Manifest) -> dict[str, str]:
     return rows
 
 
+def summary_of(manifest: Manifest) -> str:
+    """Return in a sentence or two when, where and on what the run was measured."""
+    names = dict.fromkeys("the built-in model" if model.builtin else model.name for model in manifest.models.values())
+    box = manifest.machine
+    place = "another machine" if manifest.location == "remote" else f"one machine ({box.processor}, {box.cores} cores)"
+    if any(model.cloud for model in manifest.models.values()):
+        place = "Ollama's cloud"
+    server = server_name(manifest.server.kind, manifest.server.version)
+    text = (
+        f"We repeated their tests on {manifest.created[:10]}, with {server} serving {' and '.join(names)} on {place}."
+    )
+    if not all(manifest.endpoints[role].calibration.has_timer for role in manifest.models):
+        text += (
+            " The server has no timer for its whole prefill, so our seconds are the time to first token of the reply."
+        )
+    return text
+
+
 def model_notices(manifest: Manifest) -> list[str]:
     """Return what a reader must know about the models before trusting any number."""
     notices = []
@@ -66,7 +84,7 @@ def model_notices(manifest: Manifest) -> list[str]:
         notices.append(_builtin_notice(manifest))
     for name in sorted({model.name for model in manifest.models.values() if model.stepped}):
         notices.append(f"{name} reuses its cache in steps, as models with sliding-window or recurrent layers do.")
-    return notices
+    return notices + manifest.remarks
 
 
 def _builtin_notice(manifest: Manifest) -> str:
@@ -81,11 +99,9 @@ def _builtin_notice(manifest: Manifest) -> str:
     missing = [model.instead_of for model in manifest.models.values() if model.instead_of]
     if missing:
         notice += f", because {' and '.join(missing)} {'are' if len(missing) > 1 else 'is'} not installed"
-    notice += ". Its server, cache and timings are real, but their sizes are not a real model's."
+    notice += ". Its timings are real, but a real model's would differ."
     if manifest.server.kind.startswith("ollama"):
-        notice += (
-            " For real models: make study DOWNLOAD=1, or labutils study --download (up to 4.4 GB with the traces)."
-        )
+        notice += " For real models: make study DOWNLOAD=1, or labutils study --download (up to 4.4 GB)."
     return notice
 
 

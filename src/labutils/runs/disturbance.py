@@ -105,6 +105,7 @@ def drift_warnings(probes: Iterable[TrialRecord]) -> list[str]:
     if worst <= DRIFT_LIMIT:
         return []
     return [
-        f"Drift: one fixed read took up to {worst:.1f}× as long at some moments as at others. Let the machine "
-        "cool, close programs that use its processor or GPU, and start a new run."
+        f"Drift: one fixed read took up to {worst:.1f}× as long at some moments as at others, so small "
+        "differences in time are unsure. For a steadier run, let the machine cool and close programs that "
+        "use its processor or GPU."
     ]

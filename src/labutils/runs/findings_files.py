@@ -11,17 +11,16 @@ import msgspec
 
 from labutils.common.errors import LabError
 from labutils.common.files import read_json, write_json, write_whole
-from labutils.runs.records import Findings, ReportItem
+from labutils.runs.records import Findings
 
 DRAFT = ".draft"  # where a study's pass writes until it has finished, so that earlier findings stand meanwhile
 
 Files = Mapping[str, bytes]  # by path within the run folder
 
 
-def item_file(notebook: str, name: str, item: ReportItem) -> str | None:
-    """Return the path, within the run folder, of a figure or table. A paragraph has no file."""
-    stem = Path(f"{notebook}-{name}").name
-    return {"figure": f"figures/{stem}.svg", "table": f"tables/{stem}.csv"}.get(item.kind)
+def item_file(notebook: str, name: str, suffix: str) -> str:
+    """Return the path, within the run folder, of a figure or table in one of its forms."""
+    return f"{'tables' if suffix == 'csv' else 'figures'}/{Path(f'{notebook}-{name}').name}.{suffix}"
 
 
 def read_one(folder: Traversable, notebook: str) -> Findings | None:
@@ -103,8 +102,9 @@ def remove_draft(folder: Path) -> None:
 
 
 def _item_files(notebook: str, findings: Findings) -> set[str]:
-    paths = (item_file(notebook, name, item) for name, item in findings.items.items())
-    return {path for path in paths if path}
+    suffixes = {"figure": ["svg", "png"], "table": ["csv"]}
+    items = findings.items.items()
+    return {item_file(notebook, name, suffix) for name, item in items for suffix in suffixes.get(item.kind, [])}
 
 
 def _checksum(content: dict[str, Any]) -> int:

@@ -79,6 +79,7 @@ class Manifest(Struct, kw_only=True):
     plan: dict[str, PlanEntry] = field(default_factory=dict)
     sizes: dict[Role, int] = field(default_factory=dict)  # the longest prompt for each model, in tokens
     cuts: list[str] = field(default_factory=list)  # sizes that were lowered, and why
+    remarks: list[str] = field(default_factory=list)  # what else a reader must know, for page one
     shortfall: str = ""  # the repeats that there was no time for
     failed_passes: dict[str, str] = field(default_factory=dict)  # by notebook, where earlier findings stand
     provisional: bool = False  # the study is still running, or was stopped
@@ -122,7 +123,7 @@ class TrialRecord(Struct, kw_only=True):
 class ReportItem(Struct, kw_only=True, omit_defaults=True):
     """A piece of the report: a paragraph, or a figure or table with its caption."""
 
-    kind: Literal["text", "figure", "table"]
+    kind: Literal["text", "prose", "disagreement", "figure", "table"]  # only prose is Markdown
     text: str
     rows: list[list[str]] = field(default_factory=list)
 

@@ -9,8 +9,8 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Mapping
-from contextlib import chdir, redirect_stderr, redirect_stdout
+from collections.abc import Iterator, Mapping
+from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -101,7 +101,7 @@ def dry_run(
         return _PretendRun(title, longest, role, context, manifest, markers, found)
 
     pretend_pass = InStudy(
-        notebook=notebook.stem, connections={}, spare_until=0, run_dir=".", activity_file="", drafts=True
+        notebook=notebook.stem, file="", connections={}, spare_until=0, run_dir=".", activity_file="", drafts=True
     )
 
     matplotlib.use("agg")  # on a Mac, the default would open windows
@@ -109,6 +109,7 @@ def dry_run(
     with (
         tempfile.TemporaryDirectory() as scratch,
         chdir(scratch),
+        _without_seaborn(),
         mock.patch("labutils.measure.notebook.run.Run", open_pretend_run),
         mock.patch.dict(os.environ, {PASS_VARIABLE: msgspec.json.encode(pretend_pass).decode()}),
         mock.patch.object(sys, "path", [str(notebook.parent), *sys.path]),
@@ -124,6 +125,19 @@ def dry_run(
     if pyplot := sys.modules.get("matplotlib.pyplot"):
         pyplot.close("all")
     return found
+
+
+@contextmanager
+def _without_seaborn() -> Iterator[None]:
+    """Let a notebook's first looks at its samples do nothing. Importing seaborn and drawing them takes seconds."""
+    if "seaborn" in sys.modules:
+        yield
+        return
+    sys.modules["seaborn"] = mock.MagicMock()
+    try:
+        yield
+    finally:
+        del sys.modules["seaborn"]
 
 
 def _assumed_calibration(connection: Connection, manifest: Manifest) -> Calibration:
@@ -225,9 +239,9 @@ class _PretendRun(Run):
         return self.calibration.cost
 
     def derived(self, name: str, fresh: pd.DataFrame | None) -> tuple[pd.DataFrame | None, bool]:
-        return fresh, False
+        return super().derived(name, None) if fresh is None else (fresh, False)
 
     def _leave_nothing(self, *_: Any, **__: Any) -> None:
         pass
 
-    judge = skip = say = figure = table = finish = _leave_nothing
+    judge = skip = say = disagree = figure = table = require_hit = finish = _leave_nothing

@@ -6,7 +6,8 @@ from labutils.common import paths
 from labutils.common.files import write_json, write_whole
 from labutils.common.progress import format_duration
 from labutils.reporting.claim_rows import headline_rows
-from labutils.reporting.study_report import study_pdf
+from labutils.reporting.render import render
+from labutils.reporting.study_report import study_report
 from labutils.reporting.table_text import csv_bytes
 from labutils.runs.description import model_notices, run_facts
 from labutils.runs.records import Manifest
@@ -40,7 +41,7 @@ def write_report(folder: Path, report: Path) -> SavedRun:
     """Write claims.json and the PDF of the run as it stands, and return that run."""
     run = read_run(folder)
     write_json(folder / "claims.json", list(run.outcomes.values()))
-    pdf = study_pdf(run)
+    pdf = render(study_report(run), report)
     for target in {folder / "report.pdf", report}:
         write_whole(target, pdf)
     return run

@@ -133,6 +133,7 @@ class Passes:
 
             study_pass = InStudy(
                 notebook=name,
+                file=str(self.files[name].absolute()),
                 connections=self.connections,
                 spare_until=min(self.deadline, now + spare_s + (self.manifest.plan[name].seconds or 0)),
                 run_dir=str(self.folder.absolute()),

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from labutils.analysis.claims import published
+from labutils.stats import format_seconds
 from labutils.tables.basics import cached_tokens, one_experiment, trials_with
 
 
@@ -18,12 +19,19 @@ def by_length(samples: pd.DataFrame) -> pd.DataFrame:
 
 
 def beside_article(samples: pd.DataFrame) -> pd.DataFrame:
-    """Return the medians of cases A to E next to article 1's table."""
-    ours = samples.groupby("case")[["prompt_tokens", "seconds", "wait_s"]].median()
-    ours.columns = ["tokens here", "seconds here", "caller's wait here (s)"]
-    theirs = pd.DataFrame.from_dict(published().cases, "index", columns=["tokens published", "seconds published"])
-    theirs["seconds published"] = theirs["seconds published"].map("{:.3f}".format)  # digit for digit
-    return theirs.join(ours, how="inner").rename_axis("case")
+    """Return the medians of cases A to E next to article 1's table, as text."""
+    ours = samples.groupby(["case", "trial"])[["prompt_tokens", "seconds"]].median().groupby("case").median()
+    rows = {
+        case: {
+            "tokens in article 1": tokens,
+            "time in article 1": f"{seconds:.3f} s",  # digit for digit
+            "tokens here": ours.prompt_tokens[case],
+            "time here": format_seconds(ours.seconds[case]),
+        }
+        for case, (tokens, seconds) in published().cases.items()
+        if case in ours.index
+    }
+    return pd.DataFrame.from_dict(rows, "index").rename_axis("case")
 
 
 def _cost_in_a_cold_read(growth: pd.DataFrame) -> pd.Series:

@@ -8,14 +8,22 @@ from labutils.analysis.cost_model import CostModel
 from labutils.runs.description import endpoint_name
 from labutils.runs.records import EndpointRecord, Role
 from labutils.runs.server_facts import CACHED_FIELDS, Fields
-from labutils.stats import CLEAR_HIT, format_quantity
+from labutils.stats import CLEAR_HIT, format_quantity, format_seconds
 from labutils.tables.basics import ratio
+
+_TIME_FIELDS = ("_duration", "_ms", "_per_second")
 
 
 def count_as_sent(fields: Fields) -> str:
     """Return the reply's cached count as text: a number, "null" or "absent". Only the first is a count."""
     present = [fields[name] for name in [*CACHED_FIELDS, "usage.prompt_tokens_details"] if name in fields]
     return next((format_quantity(value) for value in present if value is not None), "null" if present else "absent")
+
+
+def fields_that_differ(cold: Fields, repeated: Fields) -> list[str]:
+    """Return the names of the numbers that differ between two replies, leaving out their times."""
+    names = [name for name in cold | repeated if not name.endswith(_TIME_FIELDS)]
+    return [name for name in names if cold.get(name) != repeated.get(name)]
 
 
 def repeated_requests(samples: pd.DataFrame, endpoints: Mapping[Role, EndpointRecord]) -> pd.DataFrame:
@@ -34,21 +42,12 @@ def repeated_requests(samples: pd.DataFrame, endpoints: Mapping[Role, EndpointRe
 
 
 def visibility_matrix(samples: pd.DataFrame, endpoints: Mapping[Role, EndpointRecord]) -> pd.DataFrame:
-    """Return one row for each endpoint, one column for each signal."""
+    """Return a row for each endpoint, and a column for each thing that could show a hit."""
     rows = []
     for role, again in repeated_requests(samples, endpoints).groupby("endpoint", sort=False):
         endpoint, own = endpoints[role], samples[samples.endpoint == role]
-        miss, turn = own[own.case == "cold"].iloc[-1], own[own.case == "next turn"].iloc[-1]
-        hit = again.hit.all()
-        if pd.notna(turn.cached_reported):
-            overcount = "none"
-        elif hit:
-            overcount = (
-                f"{format_quantity(turn.prompt_tokens / (turn.prompt_tokens - turn.cached_expected), '×')} (expected)"
-            )
-        else:
-            overcount = "cannot be told"
-        if hit:
+        colds = own[own.case == "cold"]
+        if again.hit.all():
             hit_seen = "yes"
         elif again.counted.all() or endpoint.calibration.has_timer:
             hit_seen = "no"
@@ -56,14 +55,14 @@ def visibility_matrix(samples: pd.DataFrame, endpoints: Mapping[Role, EndpointRe
             hit_seen = "cannot be told"
         rows.append(
             {
-                "endpoint": endpoint_name(endpoint.server, endpoint.model, endpoint.flag),
-                "prompt tokens": miss.prompt_tokens,
-                "count on a miss": count_as_sent(miss.fields),
-                "count on a repeat": count_as_sent(again.fields.iloc[-1]),
+                "server and model": endpoint_name(endpoint.server, endpoint.model, endpoint.flag),
+                "prompt tokens": colds.prompt_tokens.iloc[-1],
+                "cached count, cold": count_as_sent(colds.fields.iloc[-1]),
+                "cached count, repeat": count_as_sent(again.fields.iloc[-1]),
                 "prefill timer": "yes" if endpoint.calibration.has_timer else "no",
-                "cold ÷ repeat": format_quantity(again.speedup.median(), "×"),
+                "time, cold": format_seconds(colds.seconds.median()),
+                "time, repeat": format_seconds(again.seconds.median()),
                 "hit seen": hit_seen,
-                "overcount of the next turn": overcount,
             }
         )
     return pd.DataFrame(rows)

@@ -68,9 +68,16 @@ def ways(samples: pd.DataFrame, ax: Axes) -> None:
     names = list(changed[changed.case == "broken"].groupby("way").share.median().sort_values().index)
     for case, color, marker in [("broken", RED, "s"), ("fixed", BLUE, "o")]:
         rows = changed[changed.case == case]
-        ax.plot(rows.share, rows.way.map(names.index), marker, color=color, alpha=0.6, label=f"{case}, measured")
+        ax.plot(
+            rows.share,
+            rows.way.map(names.index),
+            marker,
+            color=color,
+            alpha=0.6,
+            label={"broken": "as agents do it", "fixed": "as an appended note"}[case],
+        )
     worst = changed.groupby(["case", "way"]).share.median().groupby("case").max() / 100
-    title = f"The worst break costs {format_quantity(worst['broken'], '%')} of a cold read, the worst fix "
+    title = f"The worst change costs {format_quantity(worst['broken'], '%')} of a cold read, the worst note "
     ax.set(title=title + format_quantity(worst["fixed"], "%"), xlabel="time (% of a cold read)", xlim=(0, None))
     ax.set(yticks=range(len(names)), yticklabels=names)
 
@@ -92,10 +99,10 @@ def big_breaks_by_depth(sums: pd.DataFrame, ax: Axes) -> None:
     )
     ax.hlines(rows, low, high, color=BLUE)
     ax.plot(1000 * (published().claims["depth-rate"].published or 0), rows[-1], label="published", **PUBLISHED)
-    title = f"Past 128k, {format_quantity(value[-1])} follow-ups in 1,000 re-read over half the prompt"
-    ax.set(title="No follow-up here goes past 128k" if np.isnan(value[-1]) else title)
+    title = f"Past 128,000 tokens, {format_quantity(value[-1])} follow-ups in 1,000 re-read over half the prompt"
+    ax.set(title="No follow-up here goes past 128,000 tokens" if np.isnan(value[-1]) else title)
     ax.set(xlabel="big breaks per 1,000 follow-ups", xlim=(0, None), ylabel="prompt (tokens)")
-    ax.set(yticks=rows, yticklabels=DEPTHS, ylim=(len(rows) - 0.5, -0.5))
+    ax.set(yticks=rows, yticklabels=[label.replace("k", ",000") for label in DEPTHS], ylim=(len(rows) - 0.5, -0.5))
 
 
 @styled
@@ -106,7 +113,7 @@ def uncached_by_length(sums: pd.DataFrame, ax: Axes) -> None:
     length, uncached = each.requests / each.conversations, 100 * each.uncached / each.input
     ax.plot(length, uncached, ".", color=BLUE, alpha=0.35, markeredgewidth=0, markersize=6, label=f"{dot}, expected")
     ax.axhline(100 * overall, linestyle="--", color="black", linewidth=1, label="all input together, expected")
-    ax.axhspan(*PUBLISHED_UNCACHED, color="0.88", zorder=0, label="published range of popular clients")
+    ax.axhspan(*PUBLISHED_UNCACHED, color="0.88", zorder=0, label="published range of popular agents")
     ax.set(title=f"With ideal reuse, {format_quantity(overall, '%')} of the traces' input is not cached")
     ax.set(xscale="log", xlabel="length of the conversation (requests)", ylabel="input not cached (%)", ylim=(0, None))
     plain_ticks(ax.xaxis)

@@ -22,6 +22,7 @@ from labutils.common.progress import status_line
 from labutils.measure.manifest import connect_for_run, manifest_for, note_meter
 from labutils.measure.notebook.context import Context
 from labutils.measure.notebook.draft import Draft
+from labutils.measure.notebook.file_name import name_and_file
 from labutils.measure.other_endpoints import other_endpoints
 from labutils.runs import findings_files, run_folder
 from labutils.runs.description import model_notices
@@ -36,9 +37,10 @@ atexit.register(_kernel_lifetime.close)
 
 
 class ByHand(Context):
-    def __init__(self, notebook: str, run_dir: str | Path | None, options: ServerOptions, also: Sequence[str]) -> None:
+    def __init__(self, name: str, run_dir: str | Path | None, options: ServerOptions, also: Sequence[str]) -> None:
         _kernel_lifetime.close()  # running the cell again must not leave a second server
-        self.notebook, self.connections, self.spare_until = notebook, {}, math.inf
+        self.notebook, file = name_and_file(name)
+        self.file, self.connections, self.spare_until = str(file), {}, math.inf
         self._options, self._also = options, also
         self._named_folder = paths.resolve(run_dir).absolute() if run_dir else None
         self._holds_lock = False

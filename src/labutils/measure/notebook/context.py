@@ -24,6 +24,7 @@ PASS_VARIABLE = "LABUTILS_PASS"
 
 class Context(ABC):
     notebook: str  # the name that its findings are filed under
+    file: str  # the notebook itself, as far as that can be known
     connections: dict[Role, Connection]  # those made so far
     spare_until: float  # the time, since 1970, until which a disturbed trial may be measured again
 
@@ -78,6 +79,7 @@ class InStudy(Context):
     """What a study tells the notebook of one pass. It goes through the environment, as papermill saves parameters."""
 
     notebook: str
+    file: str
     connections: dict[Role, Connection]
     spare_until: float
     run_dir: str

@@ -41,6 +41,6 @@ class Draft:
 
 def _contents(findings: Findings) -> Counter[tuple[str, str]]:
     contents = Counter(("experiment", group.experiment) for group in findings.groups.values() if group.keys)
-    contents.update(("item", name) for name in findings.items)
+    contents.update(("item", name) for name, item in findings.items.items() if item.kind != "prose")
     contents.update(("claim", name) for name in findings.claims)
     return contents

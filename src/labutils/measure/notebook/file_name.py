@@ -8,13 +8,21 @@ from pathlib import Path
 import psutil
 
 from labutils.analysis.claims import is_judging_notebook
+from labutils.common import paths
 from labutils.common.processes import PSUTIL_ERRORS
 
 
-def name_for_findings(given: str) -> str:
-    """Return the file's own name if this is a copy of the notebook called `given`, and else `given`."""
-    stem = Path(_running_notebook() or given).name.removesuffix(".ipynb")
-    return stem if given in stem or is_judging_notebook(given) else given
+def name_and_file(given: str) -> tuple[str, Path]:
+    """Return the name to file the findings under, and the notebook's file.
+
+    The name is the file's own if this is a copy of the notebook called `given`.
+    """
+    running = _running_notebook()
+    stem = Path(running or given).name.removesuffix(".ipynb")
+    name = stem if given in stem or is_judging_notebook(given) else given
+    # JupyterLab's path can be relative to its own root, but a kernel starts in the notebook's folder.
+    places = [Path(running or ""), Path(f"{stem}.ipynb"), paths.workspace() / "notebooks" / f"{stem}.ipynb"]
+    return name, next((place for place in places if place.is_file()), paths.bundled(f"notebooks/{name}.ipynb"))
 
 
 def _running_notebook() -> str | None:

@@ -2,8 +2,9 @@
 
 import html
 import io
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -11,22 +12,22 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from labutils.analysis import claims, verdicts
-from labutils.analysis.claims import Claim
-from labutils.analysis.verdicts import CUT_FOR_TIME, DISTURBED, HOSTED_RULES, TIME_IS_SILENT, TOO_QUICK
+from labutils.analysis.verdicts import DISTURBED, HOSTED_RULES, TIME_IS_SILENT, TOO_QUICK
 from labutils.common import paths
 from labutils.common.errors import LabError
 from labutils.measure.calibration import expected_seconds
 from labutils.measure.notebook.context import Context
 from labutils.measure.notebook.draft import Draft
+from labutils.measure.notebook.prose import prose_before, read_prose
 from labutils.plots import style
 from labutils.reporting.claim_rows import claim_row
 from labutils.reporting.table_text import csv_bytes, text_rows
 from labutils.runs import disturbance
-from labutils.runs.description import may_be_hosted, server_name
+from labutils.runs.description import may_be_hosted
 from labutils.runs.findings_files import item_file
 from labutils.runs.records import Calibration, Findings, Manifest, ReportItem, Role, TrialRecord
 from labutils.runs.server_facts import ModelInfo
-from labutils.stats import SHORTEST_TIMED_S, Estimate, estimate
+from labutils.stats import CLEAR_HIT, NO_HIT, SHORTEST_TIMED_S, Estimate, estimate
 
 
 class FindingsWriter:
@@ -37,6 +38,8 @@ class FindingsWriter:
         self.longest = longest
         self._role, self._context = role, context
         self._draft = Draft(Findings(notebook=self.name, title=title, state="unfinished"))
+        self._prose = read_prose(Path(context.file))
+        self._saw_a_hit = True
         self._evidence: list[TrialRecord] = []  # the trials that the notebook has used so far
 
     @property
@@ -53,11 +56,19 @@ class FindingsWriter:
         return self.manifest.endpoints[self._role].model
 
     @property
+    def model_in_words(self) -> str:
+        """The model's name, for use in a sentence."""
+        return "the built-in model" if self.model.builtin else self.model.name
+
+    @property
     def calibration(self) -> Calibration:
         return self.manifest.endpoints[self._role].calibration
 
     def finish(self) -> None:
-        """Say that the notebook is at its end, so that its findings replace any earlier ones."""
+        """End the notebook. Its claims with no verdict are not measured, and its findings replace any earlier ones."""
+        for claim_id, claim in claims.published().claims.items():
+            if claim.notebook == self.name and claim_id not in self._draft.findings.claims:
+                self.skip(claim_id)
         self._draft.finished = True
         self._save()
 
@@ -68,7 +79,7 @@ class FindingsWriter:
     def judge(
         self,
         claim_id: str,
-        values: Iterable[float] | Estimate,
+        values: Iterable[float] | Estimate | None,
         *,
         tokens: int | None = None,
         note: str | None = None,
@@ -76,21 +87,25 @@ class FindingsWriter:
         doubt: str | None = None,
         superseded: bool = False,
         evidence: str = "live",
+        meaning: str = "",
+        advice: str = "",
     ) -> None:
         """Give a claim the verdict of its rule. `values` holds one value for each trial, timed on `tokens`.
 
         `void` says why they show nothing, and `doubt` why they cannot refute the claim. Evidence other than live
-        trials may bring its own Estimate.
+        trials may bring its own Estimate. Only if the effect was found does `meaning` go into the section, and
+        `advice` on page one. With no values, the claim is not measured.
         """
         claim = claims.published().claims[claim_id]
-        if claim.servers and self.manifest.server.kind not in claim.servers:
-            self.skip(claim_id, _needs_server(claim))
+        if isinstance(values, Estimate) and math.isnan(values.low):
+            values, void = [values.value], "There are too few conversations with such requests to give an interval."
+        each_trial = [] if values is None or isinstance(values, Estimate) else list(map(float, values))
+        if not self._can_answer(claim) or not (each_trial or isinstance(values, Estimate)):
+            self.skip(claim_id)
             return
-        each_trial = [] if isinstance(values, Estimate) else list(map(float, values))
         measured = values if isinstance(values, Estimate) else estimate(each_trial)
-        if not re.search(claim.models, self.model.name, re.IGNORECASE):
-            self.skip(claim_id, _needs_model(claim, measured))
-            return
+        if claim.needs_hit and not self._saw_a_hit:
+            void = NO_HIT
         if tokens:
             cold_s = expected_seconds(self.calibration, 0, tokens)
             if not self.calibration.time_shows_hits(cold_s):
@@ -107,10 +122,22 @@ class FindingsWriter:
             doubt=doubt or (self._doubt(claim) if evidence == "live" else None),
             evidence=evidence,
         )
-        outcome.values = each_trial
+        outcome.values, outcome.advice = each_trial, advice
         if note:
             outcome.notes.append(note)
+        self._add_prose_before(claim_id)
+        self._draft.findings.items.pop(f"meaning/{claim_id}", None)  # the cell may have run before
+        if meaning and outcome.verdict in verdicts.FOUND:
+            self.say(f"meaning/{claim_id}", f"What it means: {meaning}")
         self._leave_verdict(outcome)
+
+    def require_hit(self, speedups: Iterable[float]) -> None:
+        """Give the control: cold ÷ cached for each trial. With no clear hit, losing the cache can show nothing."""
+        self._saw_a_hit = estimate(speedups).low >= CLEAR_HIT
+
+    def _can_answer(self, claim: claims.Claim) -> bool:
+        right_server = not claim.servers or self.manifest.server.kind in claim.servers
+        return right_server and bool(re.search(claim.models, self.model.name, re.IGNORECASE))
 
     def _doubt(self, claim: claims.Claim) -> str | None:
         if any(disturbance.causes(trial, self.manifest) for trial in self._evidence):
@@ -120,9 +147,12 @@ class FindingsWriter:
             return HOSTED_RULES
         return None
 
-    def skip(self, claim_id: str, why: str = CUT_FOR_TIME) -> None:
-        """Record why a claim was not measured, and how it could be."""
-        self._leave_verdict(verdicts.not_measured(claim_id, why))
+    def skip(self, claim_id: str, why: str = "") -> None:
+        """Record that a claim was not measured. With no `why`, the reason is what claims.toml says that it needs."""
+        claim = claims.published().claims[claim_id]
+        had_no_time = self._draft.findings.parameters.get(claim.counted_by) == 0 and self._can_answer(claim)
+        needs = "time" if had_no_time or not claim.needs else claim.needs
+        self._leave_verdict(verdicts.not_measured(claim_id, why, "" if why else needs))
 
     def _leave_verdict(self, outcome: verdicts.Outcome) -> None:
         self._draft.findings.claims[outcome.id] = outcome
@@ -130,7 +160,7 @@ class FindingsWriter:
         row = {name: html.escape(text) for name, text in claim_row(outcome).items()}
         _show(
             "<p><b>{verdict}</b> <code>{id}</code>: {statement}.<br>Published: {published}. "
-            "Here: {measured} {measure}<br><i>{notes}</i></p>".format(**row)
+            "Here: {measured}<br><i>{measure} {reasons}</i></p>".format(**row)
         )
 
     def say(self, name: str, text: str) -> None:
@@ -138,17 +168,22 @@ class FindingsWriter:
         self._add(name, ReportItem(kind="text", text=text))
         _show(f"<p>{html.escape(text)}</p>")
 
+    def disagree(self, name: str, text: str) -> None:
+        """Leave a paragraph for the report's section on where this run and the articles disagree."""
+        self._add(name, ReportItem(kind="disagreement", text=text))
+        _show(f"<p><b>Unlike the article:</b> {html.escape(text)}</p>")
+
     def figure(self, name: str, ax: Axes, caption: str) -> None:
-        """Leave a figure: here, as an SVG file and in the report."""
-        drawing = style.svg_bytes(ax)
-        self._add(_file_name(name), ReportItem(kind="figure", text=caption), drawing)
-        _show(f"<p><i>{html.escape(caption)}</i></p>", drawing)
+        """Leave a figure: here, as an SVG and a PNG file, and in the report."""
+        drawings = {"svg": style.figure_bytes(ax, "svg"), "png": style.figure_bytes(ax, "png")}
+        self._add(_file_name(name), ReportItem(kind="figure", text=caption), drawings)
+        _show(f"<p><i>{html.escape(caption)}</i></p>", drawings["svg"])
 
     def table(self, name: str, table: pd.DataFrame, caption: str) -> None:
         """Leave a table: here, as a CSV file and in the report. A named index becomes its first columns."""
         table = table.reset_index(drop=not any(table.index.names))
         header, *body = rows = text_rows(table)
-        self._add(_file_name(name), ReportItem(kind="table", text=caption, rows=rows), csv_bytes(table))
+        self._add(_file_name(name), ReportItem(kind="table", text=caption, rows=rows), {"csv": csv_bytes(table)})
         _show(pd.DataFrame(body, columns=header).to_html(index=False) + f"<i>{html.escape(caption)}</i>")
 
     def derived(self, name: str, fresh: pd.DataFrame | None) -> tuple[pd.DataFrame | None, bool]:
@@ -169,13 +204,19 @@ class FindingsWriter:
             return pd.read_json(paths.reference_run() / path, orient="table"), True
         return None, False
 
-    def _add(self, name: str, item: ReportItem, content: bytes = b"") -> None:
-        if (earlier := self._draft.findings.items.get(name)) and earlier.kind != item.kind:
+    def _add(self, name: str, item: ReportItem, files: Mapping[str, bytes] = {}) -> None:
+        """`files` holds the item's forms on disk, by suffix."""
+        earlier = self._draft.findings.items.get(name)
+        if earlier and earlier.kind != item.kind:
             raise LabError(f"This notebook already has a {earlier.kind} named {name!r}. Pick another name.")
+        self._add_prose_before(name)
         self._draft.findings.items[name] = item
-        if path := item_file(self.name, name, item):
-            self._draft.files[path] = content
+        self._draft.files |= {item_file(self.name, name, suffix): content for suffix, content in files.items()}
         self._save()
+
+    def _add_prose_before(self, name: str) -> None:
+        for index, markdown in prose_before(name, self._prose).items():
+            self._draft.findings.items.setdefault(f"prose/{index}", ReportItem(kind="prose", text=markdown))
 
 
 def _show(markup: str, drawing: bytes | None = None) -> None:
@@ -190,14 +231,3 @@ def _file_name(name: str) -> str:
     if not re.fullmatch(r"\w[\w .()-]*", name):
         raise LabError(f"{name!r} becomes a file name, so it can hold only letters, digits, spaces and . _ - ( )")
     return name
-
-
-def _needs_server(claim: Claim) -> str:
-    return f"Only {server_name(claim.servers[0])} can answer this. To measure it: labutils study --host ITS_ADDRESS."
-
-
-def _needs_model(claim: Claim, measured: Estimate) -> str:
-    return (
-        f"Only those models' templates can answer this; with the one here it was {measured.text(claim.unit)} "
-        f"[{claim.measure}]. To measure it: labutils study --only {claim.notebook[3:]} --depth-model ONE_OF_THEM."
-    )

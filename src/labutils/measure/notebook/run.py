@@ -17,7 +17,6 @@ from labutils.common.progress import format_duration
 from labutils.measure.calibration import expected_seconds
 from labutils.measure.notebook.by_hand import ByHand
 from labutils.measure.notebook.context import Context, InStudy
-from labutils.measure.notebook.file_name import name_for_findings
 from labutils.measure.notebook.findings_writer import FindingsWriter
 from labutils.measure.notebook.fingerprint import fingerprint
 from labutils.measure.notebook.trial_log import Task, TrialLog
@@ -47,7 +46,7 @@ def open_run(
 
     Opening changes nothing in a run. With no `run_dir`, today's notebooks share one folder for each server and model.
     """
-    context = InStudy.from_environment() or ByHand(name_for_findings(name), run_dir, ServerOptions(host, model), also)
+    context = InStudy.from_environment() or ByHand(name, run_dir, ServerOptions(host, model), also)
     return Run(title, longest, role, context)
 
 

@@ -17,17 +17,9 @@ RESAMPLES = 2_000
 TOO_FEW = "too few conversations with such requests for an interval"
 
 
-def is_unsure(found: Estimate) -> bool:
-    return math.isnan(found.low)
-
-
 def format_estimate(found: Estimate, unit: str) -> str:
-    bounds = (
-        TOO_FEW
-        if is_unsure(found)
-        else f"95% interval {format_quantity(found.low, unit)} to {format_quantity(found.high, unit)}"
-    )
-    return f"{format_quantity(found.value, unit)} ({bounds})"
+    value, low, high = (format_quantity(each, unit) for each in (found.value, found.low, found.high))
+    return f"{value} ({TOO_FEW})" if math.isnan(found.low) else f"{value} (95% interval {low} to {high})"
 
 
 def add_up(conversation: np.ndarray, terms: Iterable[dict[str, Any]]) -> pd.DataFrame:

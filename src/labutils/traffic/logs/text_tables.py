@@ -10,14 +10,14 @@ from labutils.traffic.logs import measures, turns
 def depths_as_text(by_depth: pd.DataFrame) -> pd.DataFrame:
     columns = {
         "Follow-ups": (by_depth.follow_ups, ""),
-        "Pure appends": (by_depth.pure_appends / by_depth.follow_ups, "%"),
+        "Appends": (by_depth.pure_appends / by_depth.follow_ups, "%"),
         "Big breaks": (by_depth.big_breaks, ""),
-        "Their share of re-read": (by_depth.big_break_share, "%"),
-        "Mean big re-read": (by_depth.mean_big_reread, ""),
-        "Median new tokens": (by_depth.median_new_tokens, ""),
+        "Their share of all re-read": (by_depth.big_break_share, "%"),
+        "Mean tokens that one re-reads": (by_depth.mean_big_reread, ""),
+        "Median tokens that an append adds": (by_depth.median_new_tokens, ""),
     }
     cells = {name: [format_quantity(value, unit) for value in values] for name, (values, unit) in columns.items()}
-    return pd.DataFrame({"Prompt": by_depth.depth} | cells)
+    return pd.DataFrame({"Prompt's tokens": by_depth.depth.str.replace("k", ",000")} | cells)
 
 
 def titled_tables(table: pd.DataFrame) -> dict[str, Rows]:
