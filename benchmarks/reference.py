@@ -25,7 +25,7 @@ AT_THE_ARTICLES_SIZE = {
 }
 CONTEXT = 16_384
 REMARK = (
-    "The rest uses the pretrained SmolLM2-135M. We raised the context (the longest prompt) that its file declares "
+    "The others use the pretrained SmolLM2-135M. We raised the context (the longest prompt) that its file declares "
     f"from 8,192 to {CONTEXT:,} tokens, to fit the article's prompt. That times its reading, not its answers."
 )
 FRESH, REFERENCE = servers.TOOLS / "reference", servers.ROOT / "data" / "reference"

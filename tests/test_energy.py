@@ -47,13 +47,14 @@ def test_joules_are_above_idle_and_a_meter_that_sees_nothing_gives_none(ollama, 
 
 
 def test_idle_is_subtracted_and_a_stuck_counter_is_left_out():
-    same = {"trial": "t", "max_output": 1, "window_output": 2, "prompt_tokens": 9, "window_s": 10}
+    same = {"trial": "t", "max_output": 1, "window_output": 2, "prompt_tokens": 9, "window_s": 10, "total_s": 0.05}
     same |= {"gpu_idle_watts": 2, "cpu_idle_watts": 0}
     windows = [
         same | {"case": "miss", "window_requests": 2, "gpu_joules": 220, "cpu_joules": 50},
         same | {"case": "hit", "window_requests": 100, "gpu_joules": 120, "cpu_joules": 0},
     ]
     table = energy_per_request(pd.DataFrame(windows))
+    assert list(table.request_s) == [0.05, 0.05]  # the window also holds our own checks between requests
     assert list(table.joules) == [100, 1] and "cpu_joules" not in table
 
 

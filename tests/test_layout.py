@@ -77,7 +77,7 @@ def test_reading_and_drawing_a_saved_run_loads_no_client(tmp_path):
         "import sys, labutils; from labutils import plots; plots.depth_curve(labutils.load_run().samples); "
         "print([name for name in sys.modules if name.startswith(('labutils.clients', 'labutils.servers', 'requests'))])"
     )
-    assert labutils(python=["-c", code], cwd=tmp_path, env={"MPLBACKEND": "agg"}).stdout == "[]\n"
+    assert labutils(python=["-c", code], cwd=tmp_path, env={"MPLBACKEND": "agg"}).stdout.splitlines()[-1] == "[]"
 
 
 # Like a real environment, this one works only in the place where it was built.

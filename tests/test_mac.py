@@ -8,6 +8,7 @@ import signal
 import pytest
 
 from labutils import load_run, tables
+from labutils.servers.connection import CALM_PATIENCE_S
 from support.commands import claims_of, labutils, pages_of, start, wait_for, write_notebook
 from support.mac import GB, GIB, M1_8GB, M5_16GB, M5_64GB, Bursts, simulated_mac
 
@@ -92,7 +93,7 @@ def test_a_small_mac_with_no_ollama_downloads_nothing_and_saves_memory(tmp_path)
         assert not mac.pulls() and mac.installs() and mac.server_env()["LLAMA_ARG_CACHE_RAM"] == "1024"
     assert "There is memory for" in done.stdout
     assert all(claims_of(tmp_path / "run")[name]["verdict"] in CONFIRMED for name in HEADLINES)
-    assert "LLAMA_ARG_CACHE_RAM=1024" in pages_of(tmp_path / "run/report.pdf")[0].replace(" ", "")
+    assert "LLAMA_ARG_CACHE_RAM=1024" in "".join(pages_of(tmp_path / "run/report.pdf")).replace(" ", "")
 
 
 def test_a_large_mac_is_offered_its_hybrid_mlx_model_and_studies_it(tmp_path):
@@ -192,13 +193,14 @@ def test_check_knows_what_becomes_of_an_agents_prompt(tmp_path, model, fate):
 
 
 def test_a_disturbed_trial_is_kept_marked_and_measured_again(tmp_path):
-    with simulated_mac(tmp_path, M5_16GB, bursts=Bursts(cores=6, seconds=25, period=200, slowdown=3)) as mac:
+    bursts = Bursts(cores=9, seconds=CALM_PATIENCE_S - 1, period=200, slowdown=3)  # the study can wait one out
+    with simulated_mac(tmp_path, M5_16GB, bursts=bursts) as mac:
         study(mac, tmp_path, "--only", "prefix_break")
     run = load_run(tmp_path / "run")
     head_break = run.outcomes["head-break"]
     assert head_break.verdict == "reproduced" and head_break.n == 6 and head_break.high < 1.3
     assert "cases_a_to_e" in set(run.left_out.experiment) and not set(run.left_out.trial) & set(run.samples.trial)
-    assert "left out of every result" in pages_of(tmp_path / "run/report.pdf")[0]
+    assert "count towards no result" in pages_of(tmp_path / "run/report.pdf")[0]
 
 
 def test_an_open_verdict_gets_more_trials_in_fixed_stages(tmp_path):

@@ -1,9 +1,11 @@
 """What the report says, as a PDF and as a web page."""
 
 import html
+import json
 import re
 import shutil
 import zipfile
+from argparse import Namespace
 
 import nbformat
 import pandas as pd
@@ -17,7 +19,7 @@ from playwright.sync_api import sync_playwright
 from labutils import load_run, open_run
 from labutils.analysis import verdicts
 from labutils.analysis.claims import published
-from labutils.commands import cli
+from labutils.commands import report as report_command
 from labutils.common.files import write_json
 from labutils.reporting.claim_rows import claim_row
 from labutils.reporting.study_report import study_report
@@ -33,7 +35,7 @@ MARKUP = '#read("x") $x$ *y* [a](b) <script>alert(1)</script> {{ 7 * 7 }} &amp;'
 
 
 def report(run, target):
-    assert cli.main(["report", str(run), "--out", str(target)]) == 0
+    report_command.run(Namespace(runs=[run], out=target))
     return target
 
 
@@ -54,6 +56,9 @@ def with_only(folder, *kept):
     for file in (folder / "findings").iterdir():
         if file.stem not in kept:
             file.unlink()
+    lines = (folder / "trials.jsonl").read_text().splitlines(keepends=True)
+    own = [line for line in lines if json.loads(line)["trial"]["notebook"] in kept]
+    (folder / "trials.jsonl").write_text("".join(own))
     return folder
 
 
@@ -89,6 +94,7 @@ def test_both_forms_hold_every_explanation_and_finding_and_none_is_stale(tmp_pat
             assert squeezed(text) in pdf and squeezed(text) in page, text
     for noise in ["1× to 1×", "e+0", "nan", "None"]:
         assert not re.search(rf"(?<![a-z]){re.escape(noise)}(?![a-z])", words_of(tmp_path / "out.HTML"))
+    assert "{" not in page  # as from a string that lacks its f
 
 
 def test_disagreements_come_before_the_sections():
@@ -172,10 +178,11 @@ def test_the_page_stands_alone_and_fits_the_window(tmp_path, width):
 @pytest.mark.parametrize(
     ("claim", "values", "context", "verdict", "reasons"),
     [
-        ("speedup", [458], {"tokens": 13_220}, "reproduced", "at least 380× is “reproduced”"),
+        ("speedup", [458], {"tokens": 13_220}, "reproduced", "at least 380.5× is “reproduced”"),
         ("speedup", [458], {"tokens": 2_001}, "same effect", "only with a prompt of the article's length"),
         ("speedup", [458], {"tokens": 13_220, "builtin": True}, "same effect", "only with a real model"),
-        ("speedup", [100], {"tokens": 13_220}, "same effect", "“reproduced” needs at least 380×"),
+        ("speedup", [100], {"tokens": 13_220}, "same effect", "“reproduced” needs at least 380.5×"),
+        ("prefill-2.7x", [2.1, 2.5, 2.6], {}, "same effect", "needs 2.2× to 3.3× over the whole range"),
         ("warmup", [0.4, 0.9], {}, "not reproduced", "under 20 ms"),
         ("warmup", [0.4, 0.9], {"builtin": True}, "inconclusive", "built-in model is so small"),
         ("tenth-second", [0], {"tokens": 2_001}, "inconclusive", "shorter one cannot refute"),

@@ -90,7 +90,7 @@ def judge(
     elif verdict == "reproduced" and claim.about_size and (builtin or below_scale):
         verdict = "same_effect"
         lacking = "a real model" if builtin else "a prompt of the article's length"
-        notes.insert(0, f"But a claim about a size can be reproduced only with {lacking}.")
+        notes.insert(0, f"But a published figure can be reproduced only with {lacking}.")
     elif verdict == "not_reproduced" and below_scale and not claim.refutable_below_scale:
         verdict = "inconclusive"
         notes.insert(0, "But the effect grows with the prompt, so a shorter one cannot refute it.")
@@ -132,7 +132,8 @@ def deciding_rule(claim: Claim, measured: Estimate) -> str:
     if met == "inconclusive":
         return f"Rule: {', and '.join(limits.values())}."
     if met == "same_effect" and claim.reproduced:
-        return f"Rule: {limits[met]}, and “reproduced” needs {claim.reproduced.text(claim.unit)}."
+        whole = f" over the whole {measured.spread}" if claim.reproduced.touches(measured) else ""
+        return f"Rule: {limits[met]}, and “reproduced” needs {claim.reproduced.text(claim.unit)}{whole}."
     if met == "same_effect":
         return f"Rule: {limits[met]}. It cannot be “reproduced”, as {claim.never_reproduced}."
     return f"Rule: {limits[met]}."

@@ -27,11 +27,15 @@ def add_conclusion(document: Document, run: SavedRun, disagreements: int) -> Non
     if outcomes["depth-128k"].verdict in FOUND:
         sentences.append("That matters most late in a conversation, when a break has the most to read again.")
     if outcomes["ollama-no-count"].verdict in FOUND:
-        sentences.append("This Ollama does not report what it cached, so only the time tells you of a break.")
+        sentences.append(
+            "This Ollama does not report what it cached, so only the time tells you of a break. "
+            "From version 0.33.3, it does."
+        )
     if disagreements:
         sentences.append("Read that together with the section “Where this run and the articles disagree”.")
     sentences.append(
-        "To find the breaks in your own agent, run “make record” and then “make audit” in Prompt Cache Lab."
+        "To find the breaks in your own agent, save its requests with Prompt Cache Lab's command “make record”, and "
+        "have them explained with “make audit”."
     )
     document.heading("Conclusion")
     document.say(" ".join(sentences))
@@ -45,7 +49,10 @@ def add_unmeasured(document: Document, run: SavedRun) -> None:
     if not groups:
         return
     document.heading("Claims that this run did not test")
-    document.say("They are grouped by what they need. The commands are for a checkout of Prompt Cache Lab.")
+    document.say(
+        "They are grouped by what they need. Run the commands in Prompt Cache Lab's folder, with your own values for "
+        "URL and NAME. Its manual explains the options."
+    )
     for (what, command), outcomes in groups.items():
         document.add(Paragraph([Span(what, "strong")]))
         if command:

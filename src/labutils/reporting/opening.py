@@ -98,7 +98,7 @@ def _add_tally(document: Document, run: SavedRun) -> None:
     unmeasured = counts.pop("not_measured", 0)
     if not counts:
         return
-    spans = [Span(f"Of the articles' {len(run.outcomes)} claims, this run tested {counts.total()}: ")]
+    spans = [Span(f"Of the articles' {len(run.outcomes)} claims, this run tested {counts.total()}, and found ")]
     for verdict in get_args(Verdict):
         if verdict in counts:
             spans += [Span(f"{counts[verdict]}\N{NO-BREAK SPACE}"), Span(verdict_name(verdict), "verdict"), Span(", ")]

@@ -68,7 +68,8 @@ def summary_of(manifest: Manifest) -> str:
         place = "Ollama's cloud"
     server = server_name(manifest.server.kind, manifest.server.version)
     text = (
-        f"We repeated their tests on {manifest.created[:10]}, with {server} serving {' and '.join(names)} on {place}."
+        f"We repeated their tests on {manifest.created[:10]} with the program Prompt Cache Lab. "
+        f"The server was {server}, with {' and '.join(names)} on {place}."
     )
     if not all(manifest.endpoints[role].calibration.has_timer for role in manifest.models):
         text += (
@@ -92,9 +93,9 @@ def _builtin_notice(manifest: Manifest) -> str:
     if len(builtin) == len(manifest.models):
         part = "This run"
     elif "depth" in builtin:
-        part = "The part on long conversations"
+        part = "Each test of a long conversation or an agent's request"
     else:
-        part = "The part on short prompts"
+        part = "Each test of a short prompt"
     notice = f"{part} uses the built-in model, a tiny untrained one"
     missing = [model.instead_of for model in manifest.models.values() if model.instead_of]
     if missing:

@@ -90,8 +90,10 @@ def left_out_notice(attempts: Iterable[TrialRecord], manifest: Manifest) -> list
     counts = Counter(causes(attempt, manifest)[0] for attempt in attempts)
     if not counts:
         return []
-    reasons = "; ".join(f"{count} because {cause}" for cause, count in counts.items())
-    return [f"Disturbed attempts at a trial are kept in the run folder and left out of every result: {reasons}."]
+    reasons = ", and ".join(
+        f"{count} {'trial' if count == 1 else 'trials'} because {cause}" for cause, count in counts.items()
+    )
+    return [f"We left out {reasons}. Such trials are saved, and count towards no result."]
 
 
 def drift_warnings(probes: Iterable[TrialRecord]) -> list[str]:

@@ -83,7 +83,7 @@ def energy_per_request(samples: pd.DataFrame) -> pd.DataFrame:
     windows = samples.dropna(subset="window_s")
     table = windows[["trial", "case", "max_output", "prompt_tokens"]].assign(
         output_tokens=windows.window_output / windows.window_requests,  # a real model may stop early
-        request_s=windows.window_s / windows.window_requests,
+        request_s=samples.groupby(["trial", "case", "max_output"]).total_s.transform("mean"),  # without our own checks
     )
     metered = [column.removesuffix("_joules") for column in windows if column.endswith("_joules")]
     parts = [part for part in metered if (windows[f"{part}_joules"] > 0).all()]

@@ -117,14 +117,14 @@ class AgentResults:
         return fitting.drop_duplicates("cause").set_index("cause").loc[commonest].reset_index()
 
     def matrix(self) -> pd.DataFrame:
-        """Return the tokens lost by scenario and agent, marked ≠ where the article found otherwise."""
+        """Return the tokens lost by scenario and agent, with a star where the article found otherwise."""
         cells: dict[str, dict[str, str]] = {}
         for row in self.scenarios.itertuples():
             theirs = published().scenarios[row.scenario]
             lost = self.breaks_of(row.agent, row.scenario).lost_tokens.sum()
             cell = f"{format_quantity(lost)} ({row.breaks})" if row.breaks else "ok"
             if _differs_from_article(row.agent, theirs, row.breaks > 0):
-                cell = f"≠ {cell}"
+                cell = f"{cell} *"
             cells.setdefault(theirs.title, {})[row.title] = _NOT_RUN.get(row.state, cell)
         return pd.DataFrame.from_dict(cells, "index").rename_axis("scenario")
 
