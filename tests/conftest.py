@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import matplotlib
@@ -9,6 +10,7 @@ from support import servers
 from support.commands import SMALL, labutils
 
 matplotlib.use("agg")
+os.environ["PYTHONPATH"] = str(servers.ROOT / "tests/support/quick_start")
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -39,6 +41,7 @@ def finished_run(ollama, tmp_path_factory):
     home = tmp_path_factory.mktemp("home of planteduser")
     before = servers.model_names(ollama)
     env = {"HOME": str(home), "USER": "planteduser", "LOGNAME": "planteduser", "PLANTED": "sk-planted-key"}
+    env["PYTHONPATH"] = ""  # with the real seaborn
     secrets = ["--api-key-env", "PLANTED", "--header", "X-NW-Conversation-ID: planted-header", "--yes"]
     labutils("study", "--host", ollama, *SMALL, *secrets, "--run", home / "my run", cwd=home, env=env)
     assert servers.model_names(ollama) == before

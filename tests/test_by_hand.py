@@ -77,8 +77,9 @@ def test_a_notebook_that_stops_part_way_leaves_the_earlier_findings(mine, tmp_pa
     "name",
     [pytest.param(name, marks=() if name == "02_prefix_break" else pytest.mark.slow) for name in notebooks.discover()],
 )
-def test_given_only_the_reference_run_a_notebook_replays_its_verdicts(name, tmp_path):
+def test_given_only_the_reference_run_a_notebook_replays_its_verdicts(name, tmp_path, monkeypatch):
     """This fails once a shipped trial is edited. `make reference` then measures the run again."""
+    monkeypatch.delenv("PYTHONPATH")  # with the real seaborn
     (tmp_path / "data").mkdir()
     (tmp_path / "data/reference").symlink_to(REFERENCE)
     before = contents(REFERENCE)

@@ -219,11 +219,11 @@ def test_a_default_model_is_downloaded_only_on_the_users_word(ollama, tmp_path, 
 
 def test_a_busy_machine_is_never_reported_as_clean(ollama, tmp_path):
     with bursts(busy_s=600, period_s=600):
-        study(ollama, tmp_path, "--only", "speedup", "--tokens", "6000", "--repeats", "1")
-    assert load_run(tmp_path / "run").experiment("cases_a_to_e").disturbed.all()
-    assert "other programs were busy" in " ".join(claims_of(tmp_path / "run")["speedup"]["notes"])
+        study(ollama, tmp_path, "--only", "depth", "--depth", "6000")
+    assert load_run(tmp_path / "run").experiment("grow_and_break").disturbed.all()
+    assert "other programs were busy" in " ".join(claims_of(tmp_path / "run")["depth-128k"]["notes"])
     assert "other programs were busy" in pages_of(tmp_path / "run/report.pdf")[0]
 
-    study(ollama, tmp_path, "--only", "speedup", "--tokens", "6000", "--repeats", "1")  # now that it is calm
+    study(ollama, tmp_path, "--only", "depth", "--depth", "6000")  # now that it is calm
     run = load_run(tmp_path / "run")
-    assert not run.experiment("cases_a_to_e").disturbed.any() and "cases_a_to_e" in set(run.left_out.experiment)
+    assert not run.experiment("grow_and_break").disturbed.any() and "grow_and_break" in set(run.left_out.experiment)

@@ -103,6 +103,15 @@ def test_disagreements_come_before_the_sections():
     assert squeezed(published().claims["breaks-small"].statement) in squeezed(pages[1])
 
 
+@pytest.mark.parametrize("name", notebooks.discover())
+def test_a_saved_notebook_shows_its_first_looks_and_sane_progress(name):
+    cells = [cell for cell in nbformat.read(REFERENCE / "notebooks" / f"{name}.ipynb", 4).cells if "outputs" in cell]
+    for cell in cells:
+        if re.search(r"\bsns\.", cell.source):
+            assert any("image/png" in output.get("data", {}) for output in cell.outputs)
+        assert not re.search(r"Trial \d+ of|reading -", "".join(output.get("text", "") for output in cell.outputs))
+
+
 def test_every_figure_is_saved_as_a_png_too():
     drawings = list((REFERENCE / "figures").glob("*.svg"))
     assert len(drawings) > 8 and all(file.with_suffix(".png").read_bytes()[:4] == b"\x89PNG" for file in drawings)

@@ -175,10 +175,10 @@ def test_the_documented_experiment_joins_the_study_and_a_failing_one_costs_only_
 
 def test_the_study_runs_on_a_pretrained_model(ollama, tmp_path):
     servers.import_smollm(ollama)
-    sizes = ["--tokens", "600", "--repeats", "1", "--only", "speedup,prefix_break"]
+    sizes = ["--tokens", "600", "--repeats", "1", "--only", "prefix_break"]
     labutils("study", "--host", ollama, "--model", servers.SMOLLM, *sizes, "--run", "run", cwd=tmp_path)
     claims = claims_of(tmp_path / "run")
-    assert claims["speedup"]["measured"] > 5 and claims["head-break"]["measured"] > 0.5
+    assert claims["rewarm"]["measured"] > 5 and claims["head-break"]["measured"] > 0.5
     assert load_run(tmp_path / "run").experiment("cases_a_to_e").prompt_tokens.between(590, 610).all()
     assert "built-in model" not in pages_of(tmp_path / "run/report.pdf")[0]
 

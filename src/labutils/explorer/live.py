@@ -87,7 +87,7 @@ class LivePanel(Panel):
 def coloured_prompt(text: str, previous: str, sample: Sample, calibration: Calibration) -> str:
     """Return the reply's numbers, and the prompt coloured by what was reused.
 
-    The colours follow the edit where the server's numbers agree with it, and otherwise those numbers.
+    The colours follow the edit, unless the server's own count disagrees. One timing is too noisy to overrule it.
     """
     reply, tokens = sample.reply, sample.prompt_tokens
     if sample.cached_reported is not None:
@@ -104,6 +104,8 @@ def coloured_prompt(text: str, previous: str, sample: Sample, calibration: Calib
         count, basis = "whether any were reused cannot be told", "Colours are expected from your edit."
     elif low - AGREEMENT * tokens <= unchanged <= high + AGREEMENT * tokens:
         basis = "Colours are expected from your edit, and that count agrees."
+    elif sample.cached_reported is None:
+        basis = "Colours are expected from your edit. The time does not confirm them, so send it again."
     else:
         boundary = round(len(text) * reused / tokens)
         basis = "Your edit would predict otherwise, so the colours follow that count, roughly."

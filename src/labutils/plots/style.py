@@ -45,8 +45,11 @@ Data = TypeVar("Data")
 def styled(draw: Callable[Concatenate[Data, Axes, P], None]) -> Callable[..., Axes]:
     @functools.wraps(draw)
     def plot(samples: Data, ax: Axes | None = None, *args: P.args, **kwargs: P.kwargs) -> Axes:
+        # The first figure sets up a notebook's inline plots, which leaving `rc_context` would undo.
+        figure = None if ax else pyplot.figure(figsize=STYLE["figure.figsize"])
         with mpl.rc_context(STYLE):
-            ax = ax or pyplot.subplots()[1]
+            ax = figure.subplots() if figure else ax
+            assert ax is not None
             draw(samples, ax, *args, **kwargs)
             ax.tick_params(labelsize=9, length=0)  # ticks are made later, outside this style
             if ax.get_legend_handles_labels()[0]:
