@@ -33,7 +33,7 @@ switch = $(if $(filter 1 y Y yes YES true,$(call given,$(1))),$(2))
 SERVER = $(call option,HOST,--host=) $(call option,MODEL,--model=) $(call switch,DOWNLOAD,--download) \
 	$(call option,API_KEY_ENV,--api-key-env=) $(call option,HEADER,--header=) $(call switch,YES,--yes)
 
-.PHONY: help study check report explore record audit agents reference bench setup test test-quick lint clean always
+.PHONY: help study check report explore record audit agents reference bench setup test test-all test-quick lint clean always
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' Makefile
@@ -74,7 +74,10 @@ setup: .venv/.ready ## Build the environment in .venv (the other targets do this
 
 test: .venv/.ready-dev ## Run the tests, against real servers (downloads llama-server, and SmolLM2-135M of 270 MB)
 	$(PYTHON) -m pytest -n 2 --dist worksteal -m "not server"
-	$(PYTHON) -m pytest -m server
+	$(PYTHON) -m pytest -m "server and not long"
+
+test-all: test ## Run those, and then the longest tests against real servers, for which CI has no time
+	$(PYTHON) -m pytest -m long
 
 test-quick: .venv/.ready-dev ## Run the tests that need no server and no download, in under a minute
 	$(PYTHON) -m pytest -n 2 --dist worksteal -m "not server and not slow"

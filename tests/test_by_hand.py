@@ -238,6 +238,7 @@ def test_in_jupyterlab_a_copy_is_known_by_its_file_name(mine, monkeypatch, file,
 
 
 @pytest.mark.server
+@pytest.mark.long
 def test_a_run_continues_with_a_model_whose_name_holds_the_users(tmp_path):
     alice = {"USER": "alice", "LOGNAME": "alice"}
     with servers.ollama(tmp_path / "home") as url:

@@ -217,6 +217,7 @@ def test_a_default_model_is_downloaded_only_on_the_users_word(ollama, tmp_path, 
     assert "Could not download qwen3:4b" in done.stderr if pulls else "built-in model" in done.stdout
 
 
+@pytest.mark.long
 def test_a_busy_machine_is_never_reported_as_clean(ollama, tmp_path):
     with bursts(busy_s=600, period_s=600):
         study(ollama, tmp_path, "--only", "depth", "--depth", "6000")

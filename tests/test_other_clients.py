@@ -60,12 +60,14 @@ def test_a_trial_that_another_client_cut_into_is_left_out_and_measured_again(oll
     assert run.outcomes["speedup"].measured > 10
 
 
+@pytest.mark.long
 def test_a_server_that_unloads_after_every_request_is_not_taken_for_another_client(tmp_path):
     with servers.ollama(tmp_path / "home", OLLAMA_KEEP_ALIVE="0") as url:
         result = check(url, tmp_path, "--model", "builtin")
     assert result["verdict"] == "not_working" and "unloads the model" in result["reason"]
 
 
+@pytest.mark.long
 def test_two_studies_take_turns_and_a_check_keeps_out(ollama, tmp_path):
     arguments = ["study", "--host", ollama, *SMALL, "--only", "speedup", "--run"]
     with start(*arguments, "first", cwd=tmp_path) as first:

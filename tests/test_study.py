@@ -129,6 +129,7 @@ def test_a_notebook_runs_by_hand(ollama, tmp_path):
     assert servers.model_names(ollama) == before
 
 
+@pytest.mark.long
 def test_the_manuals_papermill_commands_work(ollama, tmp_path):
     manual = (servers.ROOT / "docs/notebooks.md").read_text()
     sweep = re.search(r"^    for tokens in .*?^    done", manual, re.MULTILINE | re.DOTALL)[0]
@@ -173,6 +174,7 @@ def test_the_documented_experiment_joins_the_study_and_a_failing_one_costs_only_
     assert "no notebook" in labutils("study", "--only", "unrelated", cwd=tmp_path, expect=1).stderr
 
 
+@pytest.mark.long
 def test_the_study_runs_on_a_pretrained_model(ollama, tmp_path):
     servers.import_smollm(ollama)
     sizes = ["--tokens", "600", "--repeats", "1", "--only", "prefix_break"]
@@ -188,6 +190,7 @@ def test_the_study_runs_on_a_pretrained_model(ollama, tmp_path):
     assert "context is 8,192" in too_long.stderr
 
 
+@pytest.mark.long
 def test_the_headlines_hold_on_llama_server_and_its_counts_match_ours(tmp_path):
     with servers.llama_server(servers.builtin_gguf()) as url:
         sizes = ["--tokens", "6000", "--depth", "24000", "--repeats", "1"]

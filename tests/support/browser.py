@@ -18,6 +18,7 @@ CHROMIUM = os.environ.get("LABUTILS_CHROMIUM") or shutil.which("chromium")
 def explorer_page(workspace, height=1250):
     log = workspace / "jupyter.log"
     env = {name: str(workspace / ".jupyter") for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR")}
+    env["PYTHONPATH"] = ""  # with the real seaborn
     with log.open("w") as output:
         lab = start(
             "explore",
