@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from labutils import load_run
-from labutils.reporting.claim_rows import headline_rows
+from labutils.reporting.claim_rows import claim_row
 from support import servers
 from support.commands import labutils
 from support.neighbours import bursts
@@ -23,7 +23,7 @@ with servers.ollama() as url:
             sizes = ["--model", "builtin", "--only", "1,2,3,4", "--depth", 56_000]
             labutils("study", "--host", url, *sizes, "--run", "run", cwd=scratch)
             run = load_run(Path(scratch, "run"))
-        rows = headline_rows(run)
+        rows = map(claim_row, run.headlines)
         decided += all(row["verdict"] in ("reproduced", "same effect") for row in rows)
         print(f"Run {seed + 1}: {time.perf_counter() - began:.0f} s, {len(run.left_out)} attempts left out")
         print(*("  {id:<14}{verdict:<16}{measured}".format(**row) for row in rows), sep="\n", flush=True)

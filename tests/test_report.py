@@ -188,8 +188,8 @@ def test_the_page_stands_alone_and_fits_the_window(tmp_path, width):
     ("claim", "values", "context", "verdict", "reasons"),
     [
         ("speedup", [458], {"tokens": 13_220}, "reproduced", "at least 380.5× is “reproduced”"),
-        ("speedup", [458], {"tokens": 2_001}, "same effect", "only with a prompt of the article's length"),
-        ("speedup", [458], {"tokens": 13_220, "builtin": True}, "same effect", "only with a real model"),
+        ("speedup", [458], {"tokens": 2_001}, "same effect", "takes a prompt of the article's length"),
+        ("speedup", [458], {"tokens": 13_220, "builtin": True}, "same effect", "takes a real model"),
         ("speedup", [100], {"tokens": 13_220}, "same effect", "“reproduced” needs at least 380.5×"),
         ("prefill-2.7x", [2.1, 2.5, 2.6], {}, "same effect", "needs 2.2× to 3.3× over the whole range"),
         ("warmup", [0.4, 0.9], {}, "not reproduced", "under 20 ms"),

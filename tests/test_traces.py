@@ -10,12 +10,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from labutils import open_run
 from labutils.analysis.cost_model import CostModel
 from labutils.common.errors import LabError
 from labutils.traffic import plots
-from labutils.traffic.logs import download, measures, resampling, traces, turns
+from labutils.traffic.logs import download, load_trace_tables, measures, resampling, traces, turns
 from support import fakes
 from support.data import shared
+from support.runs import own_copy_of_the_reference
 
 
 def requests_of(prompts):
@@ -213,3 +215,10 @@ def test_a_listing_that_is_not_the_pinned_one_fetches_nothing(github):
         download.fetch_traces()
     assert asked == [download.TREE]
     assert len(list(download.fetch_traces().glob("*.json"))) == 3
+
+
+def test_only_the_public_traces_are_credited_to_their_publisher(tmp_path):
+    run = open_run("09_real_traces", "Traces", own_copy_of_the_reference(tmp_path / "run"), role="depth")
+    assert load_trace_tables(run, None, download=False).public
+    own = write_trace(tmp_path / "mine.json", requests_of([range(4), range(6), range(8)]))
+    assert not load_trace_tables(run, own, download=False).public

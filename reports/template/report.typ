@@ -6,7 +6,7 @@
 #set page(paper: "a4", margin: (x: 2cm, top: 1.5cm, bottom: 1.7cm), numbering: "1")
 #set text(font: ("Libertinus Serif", "New Computer Modern", "DejaVu Sans Mono"), size: 10pt)
 #set par(justify: true, leading: 0.55em, spacing: 0.85em)
-#set table(stroke: (x, y) => (bottom: if y == 0 { 0.6pt } else { 0.3pt + luma(200) }), inset: 4pt)
+#set table(stroke: (x, y) => (bottom: if y == 0 { 0.6pt } else { 0.3pt + luma(200) }), inset: (x: 4.5pt, y: 4pt))
 #show regex("n = \\d+|\\d[\\d.,]* m?s\\b|--[a-z-]+|[Aa]rticle \\d"): box // never split across lines
 #show list: set par(justify: false)
 #show table: set par(justify: false)
@@ -77,7 +77,8 @@
   heading(level: it.level, it.text)
 } else if it.kind == "paragraph" {
   set par(justify: it.spans.all(span => span.style != "verdict"))
-  par(if it.small { small(spans(it.spans)) } else { spans(it.spans) })
+  let leads-in = it.spans.all(span => span.style == "strong") // so it stays with what follows
+  block(sticky: leads-in, above: if leads-in { 1.3em } else { 0.85em }, below: if leads-in { 0.5em } else { 0.85em }, par(if it.small { small(spans(it.spans)) } else { spans(it.spans) }))
 } else if it.kind == "bullets" {
   list(spacing: 0.65em, ..it.entries.map(spans))
 } else if it.kind == "command" {

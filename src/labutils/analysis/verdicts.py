@@ -90,7 +90,7 @@ def judge(
     elif verdict == "reproduced" and claim.about_size and (builtin or below_scale):
         verdict = "same_effect"
         lacking = "a real model" if builtin else "a prompt of the article's length"
-        notes.insert(0, f"But a published figure can be reproduced only with {lacking}.")
+        notes.insert(0, f"But this claim's size depends on the set-up, so reproducing it takes {lacking}.")
     elif verdict == "not_reproduced" and below_scale and not claim.refutable_below_scale:
         verdict = "inconclusive"
         notes.insert(0, "But the effect grows with the prompt, so a shorter one cannot refute it.")

@@ -55,9 +55,14 @@ def _tag(server: Server, salt: str) -> str:
     return hashlib.pbkdf2_hmac("sha256", server.client.http.address.url.encode(), salt.encode(), 100_000).hex()[:3]
 
 
+def release_series(version: str) -> str:
+    """Return 0.2 for 0.2.1. Versions of one series measure alike, so each can continue the others' runs."""
+    return ".".join(version.split(".")[:2])
+
+
 def _identity(manifest: Manifest) -> dict[str, str]:
     return {
-        "labutils": manifest.labutils,
+        "labutils": release_series(manifest.labutils),
         "the server": f"{manifest.server.kind} {manifest.server.version}",
         "its place": f"remote {manifest.server_tag}" if manifest.server_tag else "this machine",
         "the machine": f"{manifest.machine.processor} with {manifest.machine.cores} cores",

@@ -70,9 +70,10 @@ def speedup_by_length(samples: pd.DataFrame, ax: Axes) -> None:
     claim = published().claims["speedup"]
     ax.plot([claim.scale or 0], [claim.published or 0], label="published, server's prefill timer", **PUBLISHED)
     medians = tables.ratio(samples, "A: cold", "B: repeated", by="length").groupby("length").median()
-    ends = [f"{format_quantity(medians[length], '×')} at {length:,.0f}" for length in medians.index[[0, -1]]]
+    shortest, longest = (format_quantity(each, "×") for each in medians.iloc[[0, -1]])
     ax.set(xscale="log", yscale="log")
-    _label(ax, f"The speedup is {ends[0]} tokens and {ends[1]}", "prompt length (tokens)", "cold ÷ repeated")
+    title = f"The speedup is {shortest} on the shortest prompt and {longest} on the longest"
+    _label(ax, title, "prompt length (tokens)", "cold ÷ repeated")
 
 
 @styled

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from labutils.analysis.claims import published
 from labutils.analysis.verdicts import Outcome, deciding_rule, verdict_name
 from labutils.reporting.document import Span, Table
-from labutils.runs.saved_run import SavedRun
 
 
 def claim_row(outcome: Outcome) -> dict[str, str]:
@@ -28,10 +27,6 @@ def measure_of(outcome: Outcome) -> str:
     """Return in words what was measured, by the test that the claim had at that time."""
     claim = published().claims[outcome.id]
     return outcome.measure or claim.measure_in_format_1 or claim.measure
-
-
-def headline_rows(run: SavedRun) -> list[dict[str, str]]:
-    return [claim_row(run.outcomes[name]) for name, claim in published().claims.items() if claim.headline]
 
 
 def verdict_table(outcomes: Iterable[Outcome]) -> Table:

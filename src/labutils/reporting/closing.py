@@ -25,11 +25,11 @@ def add_conclusion(document: Document, run: SavedRun, disagreements: int) -> Non
             "everything after it. So a prompt should only ever grow at its end."
         )
     if outcomes["depth-128k"].verdict in FOUND:
-        sentences.append("That matters most late in a conversation, when a break has the most to read again.")
+        sentences.append("A break costs most late in a conversation, when there is the most to read again.")
     if outcomes["ollama-no-count"].verdict in FOUND:
         sentences.append(
-            "This Ollama does not report what it cached, so only the time tells you of a break. "
-            "From version 0.33.3, it does."
+            "The Ollama that we asked does not report what it cached, so only the time tells you of a break. "
+            "Versions from 0.33.3 report it."
         )
     if disagreements:
         sentences.append("Read that together with the section “Where this run and the articles disagree”.")
@@ -51,7 +51,8 @@ def add_unmeasured(document: Document, run: SavedRun) -> None:
     document.heading("Claims that this run did not test")
     document.say(
         "They are grouped by what they need. Run the commands in Prompt Cache Lab's folder, with your own values for "
-        "URL and NAME. Its manual explains the options."
+        "URL and NAME. In ALSO, “flag” says whether that server was started with its flag, and “key-env” names the "
+        "environment variable that holds your key. DEPTH_MODEL is the model for long conversations."
     )
     for (what, command), outcomes in groups.items():
         document.add(Paragraph([Span(what, "strong")]))
@@ -64,7 +65,6 @@ def add_unmeasured(document: Document, run: SavedRun) -> None:
 def _what_it_needs(outcome: Outcome, run: SavedRun) -> tuple[str, str]:
     """Return the heading of the claim's group, and the command that measures that group."""
     claim = published().claims[outcome.id]
-    needs = outcome.needs
     if claim.notebook not in run.findings:
         absent = dict.fromkeys(
             each.notebook for each in published().claims.values() if each.notebook not in run.findings
@@ -73,11 +73,9 @@ def _what_it_needs(outcome: Outcome, run: SavedRun) -> tuple[str, str]:
             return "The rest of this run, which has not finished.", "make study RUN=data/runs/NAME"
         names = [name[3:] for name in absent if name not in run.missing]
         return "The notebooks that this run left out.", f"make study ONLY={','.join(names)}"
-    if run.manifest.format == 1:  # it stores only a sentence
-        needs = claim.needs if claim.needs and "time for it" not in outcome.notes[0] else ""
-    if not needs:
+    if not outcome.needs:
         return " ".join(outcome.notes), ""
-    need = published().needs[needs]
+    need = published().needs[outcome.needs]
     return f"{need.what}.", need.command
 
 

@@ -34,11 +34,10 @@ def add_opening(document: Document, run: SavedRun, problems: list[str]) -> None:
     _add_articles(document, run)
     document.callout(problems, "problem")
     document.callout(model_notices(run.manifest) + run.manifest.cuts + run.progress_notices, "notice")
-    headlines = [run.outcomes[name] for name, claim in published().claims.items() if claim.headline]
-    measured = [outcome for outcome in headlines if outcome.estimate]
+    measured = [outcome for outcome in run.headlines if outcome.estimate]
     if measured:
         document.heading(
-            "The four headline claims" if measured == headlines else "The headline claims that were measured"
+            "The four headline claims" if measured == run.headlines else "The headline claims that were measured"
         )
         caption = f"Grey is published, and blue is measured here. Each pair has its own scale. {texts().spread}"
         document.add(Chart(list(map(_beside_the_article, measured)), document.caption("Figure", caption)))
@@ -58,7 +57,7 @@ def _add_articles(document: Document, run: SavedRun) -> None:
         for number, article in published().articles.items()
     ]
     document.add(Bullets(entries))
-    document.say(f"{summary_of(run.manifest)} The last section explains our terms.")
+    document.say(f"{summary_of(run.manifest)} The last section, “Terms”, explains the technical words.")
 
 
 def _beside_the_article(outcome: Outcome) -> BarGroup:

@@ -61,7 +61,7 @@ def run_facts(manifest: Manifest) -> dict[str, str]:
 
 def summary_of(manifest: Manifest) -> str:
     """Return in a sentence or two when, where and on what the run was measured."""
-    names = dict.fromkeys("the built-in model" if model.builtin else model.name for model in manifest.models.values())
+    names = dict.fromkeys(model.in_words for model in manifest.models.values())
     box = manifest.machine
     place = "another machine" if manifest.location == "remote" else f"one machine ({box.processor}, {box.cores} cores)"
     if any(model.cloud for model in manifest.models.values()):
@@ -102,7 +102,7 @@ def _builtin_notice(manifest: Manifest) -> str:
         notice += f", because {' and '.join(missing)} {'are' if len(missing) > 1 else 'is'} not installed"
     notice += ". Its timings are real, but a real model's would differ."
     if manifest.server.kind.startswith("ollama"):
-        notice += " For real models: make study DOWNLOAD=1, or labutils study --download (up to 4.4 GB)."
+        notice += " To fetch real models (up to 4.4 GB), run “make study DOWNLOAD=1” or “labutils study --download”."
     return notice
 
 

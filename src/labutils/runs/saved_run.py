@@ -116,9 +116,17 @@ class SavedRun:
         )
         outcomes = dict(findings.claims)
         for claim_id, outcome in outcomes.items():
+            if self.manifest.format == 1:
+                outcome = _with_what_it_needs(outcome)
             if outcome.evidence == "live":
-                outcomes[claim_id] = msgspec.structs.replace(outcome, notes=outcome.notes + disturbed)
+                outcome = msgspec.structs.replace(outcome, notes=outcome.notes + disturbed)
+            outcomes[claim_id] = outcome
         return outcomes
+
+    @property
+    def headlines(self) -> list[Outcome]:
+        """The outcomes of the articles' four main claims."""
+        return [self.outcomes[name] for name, claim in published().claims.items() if claim.headline]
 
     def _why_not_judged(self, notebook: str) -> str:
         if notebook in self.pending:
@@ -141,6 +149,14 @@ class SavedRun:
             )
         used = [column for column in samples if column in SAMPLE_COLUMNS or samples[column].notna().any()]
         return samples[used].reset_index(drop=True)
+
+
+def _with_what_it_needs(outcome: Outcome) -> Outcome:
+    """Format 1 says only in a sentence why a claim was not measured."""
+    claim = published().claims.get(outcome.id)
+    if outcome.estimate or not claim or "time for it" in " ".join(outcome.notes):
+        return outcome
+    return msgspec.structs.replace(outcome, needs=claim.needs)
 
 
 def read_run(path: str | Path) -> SavedRun:

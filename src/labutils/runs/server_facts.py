@@ -23,6 +23,11 @@ class ModelInfo(msgspec.Struct, kw_only=True):
     cloud: bool = False
     instead_of: str | None = None  # the default model that was missing
 
+    @property
+    def in_words(self) -> str:
+        """The model's name, for use in a sentence."""
+        return "the built-in model" if self.builtin else self.name
+
 
 Fields = dict[str, float | None]
 CACHED_FIELDS = [

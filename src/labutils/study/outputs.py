@@ -5,7 +5,7 @@ from pathlib import Path
 from labutils.common import paths
 from labutils.common.files import write_json, write_whole
 from labutils.common.progress import format_duration
-from labutils.reporting.claim_rows import headline_rows
+from labutils.reporting.claim_rows import claim_row
 from labutils.reporting.render import render
 from labutils.reporting.study_report import study_report
 from labutils.reporting.table_text import csv_bytes
@@ -53,6 +53,6 @@ def write_results(folder: Path, report: Path) -> None:
     for name, table in {"samples": run.requests, "trials": run.trials, "left_out": run.left_out}.items():
         write_whole(folder / "tables" / f"{name}.csv", csv_bytes(table))
     print()
-    for row in headline_rows(run):
+    for row in map(claim_row, run.headlines):
         print("{id:<14}{verdict:<16}published {published}; here {measured}".format(**row))
     print(*run.progress_notices, *run.warnings, f"Report: {paths.shown(report)}", sep="\n")

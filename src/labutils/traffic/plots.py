@@ -76,9 +76,7 @@ def ways(samples: pd.DataFrame, ax: Axes) -> None:
             alpha=0.6,
             label={"broken": "as agents do it", "fixed": "as an appended note"}[case],
         )
-    worst = changed.groupby(["case", "way"]).share.median().groupby("case").max() / 100
-    title = f"The worst change costs {format_quantity(worst['broken'], '%')} of a cold read, the worst note "
-    ax.set(title=title + format_quantity(worst["fixed"], "%"), xlabel="time (% of a cold read)", xlim=(0, None))
+    ax.set(title=f"The slowest change is “{names[-1]}”", xlabel="time (% of a cold read)")
     ax.set(yticks=range(len(names)), yticklabels=names)
 
 

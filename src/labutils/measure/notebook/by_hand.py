@@ -19,7 +19,7 @@ from labutils import __version__
 from labutils.common import paths
 from labutils.common.errors import LabError
 from labutils.common.progress import status_line
-from labutils.measure.manifest import connect_for_run, manifest_for, note_meter
+from labutils.measure.manifest import connect_for_run, manifest_for, note_meter, release_series
 from labutils.measure.notebook.context import Context
 from labutils.measure.notebook.draft import Draft
 from labutils.measure.notebook.file_name import name_and_file
@@ -77,7 +77,7 @@ class ByHand(Context):
             return "This is the reference run, which is never changed."
         if run_folder.is_run(self.folder):
             version = run_folder.read_manifest(self.folder).labutils
-            if version != __version__:
+            if release_series(version) != release_series(__version__):
                 return f"This run was made by labutils {version}, so version {__version__} does not change it."
         return None
 

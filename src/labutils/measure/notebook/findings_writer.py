@@ -58,7 +58,7 @@ class FindingsWriter:
     @property
     def model_in_words(self) -> str:
         """The model's name, for use in a sentence."""
-        return "the built-in model" if self.model.builtin else self.model.name
+        return self.model.in_words
 
     @property
     def calibration(self) -> Calibration:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from labutils.common import paths
 from labutils.common.errors import LabError
 from labutils.traffic.logs.download import downloaded_traces, fetch_traces
 from labutils.traffic.logs.inputs import read_turns
@@ -26,6 +27,7 @@ class TraceTables:
     depths: pd.DataFrame  # see `by_depth`
     workload: pd.DataFrame  # see `workload`
     borrowed: bool  # from the reference run, so that they earn no verdict
+    public: bool  # they are the public data set, wherever its files lay
 
 
 def load_trace_tables(run: "Run", traces: str | Path | None, download: bool) -> TraceTables:
@@ -43,7 +45,16 @@ def load_trace_tables(run: "Run", traces: str | Path | None, download: bool) -> 
     work, _ = run.derived("trace-workload", None if turns is None else workload(turns))
     if sums is None:
         raise LabError("There are no traces, and the reference run has none either. Name some with --traces.")
-    return TraceTables(unpack_sums(sums), depths, work, borrowed)
+    return TraceTables(unpack_sums(sums), depths, work, borrowed, public=_are_public(unpack_sums(sums)))
+
+
+def _are_public(sums: pd.DataFrame) -> bool:
+    """Return whether these traces have the very totals of the public ones, which the reference run analysed."""
+    file = paths.reference_run() / "derived" / "trace-sums.json"
+    if not file.exists():
+        return False
+    theirs, totals = unpack_sums(pd.read_json(file, orient="table")), ["requests", "input"]
+    return sums[totals].sum().tolist() == theirs[totals].sum().tolist()
 
 
 def load_log_measures(run: "Run", logs: str | Sequence[str]) -> pd.DataFrame | None:
