@@ -89,10 +89,16 @@ def format_quantity(value: float, unit: str = "") -> str:
 
 def format_seconds(seconds: float) -> str:
     """Return a time as people say it, from "42.0 ms" to "4.09 hours"."""
+    unit, unit_s = time_unit(seconds)
+    return format_quantity(seconds / unit_s, unit)
+
+
+def time_unit(seconds: float) -> tuple[str, float]:
+    """Return the unit in which people would say this time, and its length in seconds."""
     for unit, length, below in [("ms", 0.001, 1), ("s", 1, 90), ("minutes", 60, 7_200)]:
         if abs(seconds) < below:
-            return format_quantity(seconds / length, unit)
-    return format_quantity(seconds / 3_600, "hours")
+            return unit, length
+    return "hours", 3_600
 
 
 def _digits(value: float) -> str:

@@ -15,7 +15,7 @@ CHROMIUM = os.environ.get("LABUTILS_CHROMIUM") or shutil.which("chromium")
 
 
 @contextmanager
-def explorer_page(workspace, height=1250):
+def explorer_page(workspace):
     log = workspace / "jupyter.log"
     env = {name: str(workspace / ".jupyter") for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR")}
     env["PYTHONPATH"] = ""  # with the real seaborn
@@ -35,10 +35,22 @@ def explorer_page(workspace, height=1250):
         wait_for(lambda: address.search(log.read_text()), 60)
         with sync_playwright() as playwright:
             browser = playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-background-networking"])
-            page = browser.new_page(viewport={"width": 1400, "height": height})
+            page = browser.new_page(viewport={"width": 1280, "height": 720})
             page.goto(address.search(log.read_text())[0].strip())
-            page.get_by_text("Medians of").wait_for(timeout=90_000)
+            page.get_by_text("Choose a claim").wait_for(timeout=90_000)
             yield page
     finally:
         lab.terminate()
         lab.wait()
+
+
+def open_tab(page, name):
+    page.get_by_role("tab", name=name, exact=True).click()
+
+
+def menu(page, name):
+    return page.locator(".widget-dropdown:visible", has=page.get_by_text(name, exact=True)).locator("select")
+
+
+def choices(menu):
+    return [text.replace("\N{NO-BREAK SPACE}", " ") for text in menu.locator("option").all_inner_texts()]

@@ -21,6 +21,12 @@ def own_copy_of_the_reference(folder):
     return folder
 
 
+def unpacked(archive, folder):
+    shutil.unpack_archive(archive, folder.parent / "unpacking")
+    next((folder.parent / "unpacking").rglob("run.json")).parent.rename(folder)
+    return folder
+
+
 def contents(folder):
     return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 

@@ -49,6 +49,8 @@ class Claim(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, frozen=Tru
     published: float | None = None
     headline: bool = False
     notebook: str
+    experiments: tuple[str, ...] = ()
+    shown_in: tuple[str, ...] = ()
     measure: str
     counted_by: str = "repeats"
     unit: str = ""

@@ -47,3 +47,22 @@ def predict(cost: CostModel, conversation: PlannedConversation) -> pd.DataFrame:
             "extrapolated": sizes > cost.longest,
         }
     )
+
+
+def remarks(conversation: PlannedConversation, turns: pd.DataFrame) -> list[str]:
+    """Return why a part of the plan had no effect on the predicted `turns`."""
+    lines = []
+    if conversation.head > conversation.length:
+        lines.append("The first request is longer than the whole conversation, so it was cut to that length.")
+    if conversation.first_break > len(turns):
+        lines.append(
+            f"The conversation ends at turn {len(turns):,}, before the break at turn {conversation.first_break}. "
+            "Make it longer, or break it earlier."
+        )
+    elif conversation.first_break == 1:
+        lines.append("Turn 1 cannot break the cache, because nothing is cached before it.")
+    elif conversation.break_every and not conversation.first_break:
+        lines.append("Breaks repeat only after a first one. Set the turn of the first break.")
+    if turns.broken.any() and conversation.position == 1:
+        lines.append("A change at 100% comes after all that was cached, so it loses nothing.")
+    return lines

@@ -6,13 +6,13 @@ from labutils.common import paths
 from labutils.common.files import write_whole
 from labutils.reporting.render import check_target, render
 from labutils.reporting.study_report import study_report
-from labutils.runs.saved_run import load_run
+from labutils.runs.saved_run import list_runs, load_run
 
 
 def run(options: argparse.Namespace) -> int:
     if options.out:
         check_target(options.out)
-    runs = [load_run(path) for path in options.runs or [None]]
+    runs = [load_run(path) for path in options.runs or list_runs()[:1]]
     if len(runs) == 1:
         document = study_report(runs[0])
     else:

@@ -1,5 +1,6 @@
 """Sliders over the cost model of the chosen run."""
 
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -8,84 +9,161 @@ import pandas as pd
 
 from labutils import tables
 from labutils.analysis import what_if
+from labutils.analysis.claims import published
 from labutils.analysis.cost_model import POOR_FIT, CostModel
+from labutils.common.colors import BLUE, RED
 from labutils.common.errors import LabError
-from labutils.explorer.panel import LABELLED, Chart, Panel, html_table, paragraphs, set_options
-from labutils.plots import style
-from labutils.stats import NO_HIT, format_quantity
+from labutils.explorer.open_runs import OpenRun
+from labutils.explorer.panel import Panel, html_rows, paragraphs
+from labutils.explorer.widgets import LABELLED, Chart, NumberField, set_options
+from labutils.stats import NO_HIT, format_quantity, format_seconds, time_unit
+
+OPENING = "92% cached"
+YOUR_OWN = "Your own"
+FAR_BEYOND = 4  # times the longest measured prompt
+_NO_FIGURE = "Article 2 says that a break costs little at the start and a long pause at turn 200, and gives no figure."
+_ABOUT = {
+    "97% cached": "This conversation only appends, which gives article 2's hit rate of 97%.",
+    OPENING: "A word near the tail is rewritten in every turn, which lowers the hit rate from 97% to article 2's 92%.",
+    "Break at turn 2": _NO_FIGURE,
+    "Break at turn 200": _NO_FIGURE,
+}
 
 
 class WhatIfPanel(Panel):
     def __init__(self) -> None:
-        def slider(name: str, low: int, high: int, step: int = 1) -> widgets.IntSlider:
-            return widgets.IntSlider(min=low, max=high, step=step, description=name, readout_format=",d", **look)
-
-        look: dict[str, Any] = {"layout": {"width": "460px"}, "style": {"description_width": "205px"}}
-        self.sliders = {
-            "length": slider("Conversation length (tokens)", 1_000, 260_000, 10),
-            "head": slider("First request (tokens)", 100, 50_000, 10),
-            "turn_tokens": slider("Tokens per turn", 50, 5_000, 10),
-            "first_break": slider("First break at turn (0: none)", 0, 400),
-            "break_every": slider("Then every N turns (0: never)", 0, 200),
-            "position": widgets.FloatSlider(
-                max=1, step=0.0005, description="Break position (0%: head)", readout_format=".1%", **look
-            ),
+        self.fields = {
+            "length": NumberField("Conversation length (tokens)", 1_000, 260_000, 10),
+            "head": NumberField("First request (tokens)", 100, 50_000, 10),
+            "turn_tokens": NumberField("Tokens per turn", 50, 5_000, 10),
+            "first_break": NumberField("First break at turn (0: none)", 0, 400),
+            "break_every": NumberField("Then every N turns (0: never)", 0, 200),
+            "position": NumberField("Break position (0%: head)", 0, 1, 0.0005, is_share=True),
         }
-        self.model = widgets.Dropdown(description="Model", **LABELLED)
-        self.presets = {name: widgets.Button(description=name) for name in what_if.PRESETS}
-        for button in self.presets.values():
-            button.on_click(lambda clicked: self.show(what_if.PRESETS[clicked.description]))
+        self.preset = widgets.ToggleButtons(options=[*what_if.PRESETS, YOUR_OWN], style={"button_width": "auto"})
+        self.model = widgets.Dropdown(description="Model", layout={"width": "320px"}, **LABELLED)
         self.summary, self.chart = widgets.HTML(), Chart()
-        self._fits: dict[tuple[str, int, str], CostModel] = {}
-        presets = widgets.HBox(list(self.presets.values()))
-        super().__init__([self.model, presets, *self.sliders.values()], [self.summary, self.chart.widget])
+        self._fits: dict[tuple[str, int], dict[str, CostModel]] = {}
+        top = widgets.HBox(
+            [self.preset, self.model], layout={"width": "100%", "flex_flow": "row wrap", "grid_gap": "0 16px"}
+        )
+        super().__init__([top, *self.fields.values()], [self.summary, self.chart])
+        self.model.observe(self.refresh, "value")
+        self.preset.observe(self._take_preset, "value")
         with self.quietly():
-            self.show(what_if.PRESETS["92% cached"])
+            self.preset.value = OPENING
 
-    def show(self, conversation: what_if.PlannedConversation) -> None:
-        with self.quietly():
-            for name, value in asdict(conversation).items():
-                self.sliders[name].value = value
-        self.refresh()
+    def _take_preset(self, change: Any) -> None:
+        if change.new != YOUR_OWN:
+            with self.quietly():
+                for name, value in asdict(what_if.PRESETS[change.new]).items():
+                    self.fields[name].set(value)
+            self.refresh()
+
+    def _conversation(self) -> what_if.PlannedConversation:
+        if problems := [field.problem for field in self.fields.values() if field.problem]:
+            raise LabError(" ".join(problems))
+        values: dict[str, Any] = {name: round(field.value) for name, field in self.fields.items()}
+        values["position"] = round(self.fields["position"].value, 8)
+        return what_if.PlannedConversation(**values)
 
     def draw(self) -> None:
-        if not self.runs or not self.runs[0].records:
-            raise LabError("Pick a run that has finished trials.")
-        run = self.runs[0]
-        set_options(self.model, dict.fromkeys(model.name for model in run.manifest.models.values()))
-        key = (str(run.folder), len(run.records), self.model.value)
-        if key not in self._fits:
-            self._fits[key] = tables.waiting_model(run.samples, self.model.value)
-        cost = self._fits[key]
-        turns = what_if.predict(
-            cost, what_if.PlannedConversation(**{name: slider.value for name, slider in self.sliders.items()})
+        conversation = self._conversation()
+        self.preset.value = next((name for name, each in what_if.PRESETS.items() if each == conversation), YOUR_OWN)
+        run = self.first_run()
+        costs = self._cost_models(run)
+        set_options(self.model, {"the one measured nearest this length": ""} | {name: name for name in costs})
+        # The first model that was measured at this length, or else the one that came nearest.
+        model = self.model.value or max(costs, key=lambda name: min(costs[name].longest, conversation.length))
+        cost = costs[model]
+        turns = what_if.predict(cost, conversation)
+
+        source = f"Predicted for {model} from the run “{run.name}”, and not measured. Waits are to the first token."
+        self.summary.value = (
+            paragraphs([_ABOUT.get(self.preset.value, "")])
+            + html_rows(self._rows(turns))
+            + paragraphs([source + self._measured(run)], "quiet")
+            + paragraphs([*what_if.remarks(conversation, turns), *_cautions(run, model, cost, turns)], "warning")
         )
+        self._draw_chart(turns)
 
-        sent, seconds = turns.prompt_tokens.sum(), [turns.predicted_s.sum(), turns.clean_predicted_s.sum()]
-        table = {
-            "": [f"breaks in {turns.broken.sum()} of {len(turns)} turns", "no break"],
-            "hit rate, expected": [f"{turns[name].sum() / sent:.1%}" for name in turns.filter(like="cached_expected")],
-            "seconds waited, predicted": seconds,
-            "÷ no break": [f"{format_quantity(total / seconds[1])}×" for total in seconds],
-        }
-        cautions = []
+    def _cost_models(self, run: OpenRun) -> dict[str, CostModel]:
+        key = (str(run.saved.folder), len(run.saved.records))
+        if key not in self._fits:
+            self._fits[key] = {}
+            for model in run.saved.manifest.models.values():
+                with suppress(LabError):  # it has too few samples
+                    self._fits[key][model.in_words] = tables.waiting_model(run.saved.samples, model.name)
+        if not self._fits[key]:
+            raise LabError(f"The run “{run.name}” has too few samples to predict from. Pick a run of the whole study.")
+        return self._fits[key]
+
+    def _rows(self, turns: pd.DataFrame) -> list[list[str]]:
+        sent, clean_s = turns.prompt_tokens.sum(), turns.clean_predicted_s.sum()
+
+        def row(name: str, cached: pd.Series, seconds: float) -> list[str]:
+            times = format_quantity(seconds / clean_s, "×")
+            return [name, f"{cached.sum() / sent:.1%}", f"{sent - cached.sum():,}", format_seconds(seconds), times]
+
+        rows = [["", "hit rate, expected", "tokens read, expected", "waiting, predicted", "÷ no break, predicted"]]
+        if breaks := turns.broken.sum():
+            name = f"a break in {breaks:,} of {len(turns):,} turns"
+            rows.append(row(name, turns.cached_expected, turns.predicted_s.sum()))
+        rows.append(row(f"no break in {len(turns):,} turns", turns.clean_cached_expected, clean_s))
+        if self.preset.value == OPENING:
+            column = ["published in article 2", published().claims["prefill-2.7x"].published_text, ""]
+            rows = [[*cells, extra] for cells, extra in zip(rows, column, strict=True)]
+        return rows
+
+    def _measured(self, run: OpenRun) -> str:
+        outcome = run.saved.outcomes["prefill-2.7x"]
+        if self.preset.value != OPENING or not outcome.estimate or outcome.verdict == "inconclusive":
+            return ""
+        model = run.saved.manifest.models["main"].in_words
+        measured = format_quantity(outcome.estimate.value, "×")
+        return f" The run measured {measured} for this case, on {model} at {outcome.tokens or 0:,} tokens."
+
+    def _draw_chart(self, turns: pd.DataFrame) -> None:
+        unit, unit_s = time_unit(turns.predicted_s.sum())
+
+        def line(name: str, seconds: pd.Series, color: str, dash: str) -> dict[str, Any]:
+            return {
+                "x": turns.turn.tolist(),
+                "y": (seconds.cumsum() / unit_s).tolist(),
+                "customdata": turns.prompt_tokens.tolist(),
+                "name": name,
+                "mode": "lines" if len(turns) > 1 else "markers",
+                "showlegend": True,
+                "line": {"color": color, "dash": dash},
+                "hovertemplate": f"%{{y:,.3~r}} {unit} by turn %{{x}}, at %{{customdata:,}} tokens",
+            }
+
+        data = [line("no break, predicted", turns.clean_predicted_s, BLUE, "dash")]
+        title = "Nothing breaks the cache"
+        if turns.broken.any():
+            data.insert(0, line("with the breaks, predicted", turns.predicted_s, RED, "solid"))
+            extra = format_seconds(turns.predicted_s.sum() - turns.clean_predicted_s.sum())
+            title = f"{'The breaks add' if turns.broken.sum() > 1 else 'The break adds'} {extra} of waiting"
+        shapes = []
         if turns.extrapolated.any():
-            cautions.append(f"Extrapolating: this run measured {self.model.value} only up to {cost.longest:,} tokens.")
-        if cost.error > POOR_FIT:
-            cautions.append(
-                f"The cost model fits this run poorly (errors up to {cost.error:.0%}); take it as a sketch."
-            )
-        if run.outcomes["speedup"].verdict == "not_reproduced":
-            cautions.append(NO_HIT)
-        source = f"Predicted from {run.name}, not measured. Waits are to the first token."
-        self.summary.value = html_table(pd.DataFrame(table)) + paragraphs([source]) + paragraphs(cautions, style.RED)
+            span = {"x0": int(turns.turn[turns.extrapolated].iloc[0]), "x1": len(turns), "y0": 0, "y1": 1}
+            look = {"fillcolor": "rgba(128,128,128,0.15)", "line": {"width": 0}, "layer": "below", "showlegend": True}
+            shapes.append({"type": "rect", "yref": "paper", "name": "beyond the measured lengths"} | span | look)
+        waiting = {"title": {"text": f"total wait ({unit})"}, "rangemode": "tozero"}
+        self.chart.show(title, data, 250, xaxis={"title": {"text": "turn"}}, yaxis=waiting, shapes=shapes, legend={})
 
-        with self.chart.drawing() as ax:
-            ax.plot(turns.turn, turns.predicted_s.cumsum(), color=style.RED, label="with the breaks, predicted")
-            ax.plot(turns.turn, turns.clean_predicted_s.cumsum(), "--", color=style.BLUE, label="no break, predicted")
-            if turns.extrapolated.any():
-                first = turns.turn[turns.extrapolated].iloc[0]
-                ax.axvspan(first - 0.5, len(turns) + 0.5, color="0.93", zorder=0, label="extrapolated")
-            title = f"The breaks add {format_quantity(seconds[0] - seconds[1], 's')} of waiting"
-            ax.set(title=title, xlabel="turn", ylabel="total wait (s)", ylim=(0, None))
-            style.plain_ticks(ax.yaxis)
+
+def _cautions(run: OpenRun, model: str, cost: CostModel, turns: pd.DataFrame) -> list[str]:
+    cautions = []
+    if turns.extrapolated.any():
+        text = f"Extrapolating: this run measured {model} only up to {cost.longest:,} tokens."
+        if turns.prompt_tokens.max() > FAR_BEYOND * cost.longest:
+            text += " So far beyond that, the times are rough guesses."
+        cautions.append(text)
+    if cost.error > POOR_FIT:
+        cautions.append(
+            f"Our formula misses some of this run's own times by {cost.error:.0%}, so take this as a sketch."
+        )
+    if run.saved.outcomes["speedup"].verdict == "not_reproduced":
+        cautions.append(NO_HIT)
+    return cautions

@@ -6,7 +6,8 @@ from matplotlib.axes import Axes
 
 from labutils import tables
 from labutils.analysis.claims import published
-from labutils.plots.style import BLUE, PUBLISHED, PUBLISHED_UNCACHED, RED, SERIES, plain_ticks, styled
+from labutils.common.colors import BLUE, RED
+from labutils.plots.style import PUBLISHED, PUBLISHED_UNCACHED, SERIES, plain_ticks, styled
 from labutils.stats import format_quantity
 
 

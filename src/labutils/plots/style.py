@@ -10,8 +10,8 @@ from matplotlib import pyplot, style, ticker
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 
-# seaborn's colour-blind palette and its style. Importing it would add a second to every notebook.
-BLUE, ORANGE, GREEN, RED, PURPLE = "#0173b2", "#de8f05", "#029e73", "#d55e00", "#cc78bc"
+from labutils.common.colors import BLUE, GREEN, ORANGE, PURPLE, RED
+
 # Colour never works alone: each series also has its own marker and dashes.
 SERIES = [(BLUE, "o", "-"), (RED, "s", "--"), (GREEN, "^", "-."), (PURPLE, "v", ":"), (ORANGE, "P", "-")]
 PUBLISHED: dict[str, Any] = {

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from labutils.analysis.claims import published
 from labutils.analysis.verdicts import Outcome, deciding_rule, verdict_name
 from labutils.reporting.document import Span, Table
+from labutils.runs.saved_run import SavedRun
 
 
 def claim_row(outcome: Outcome) -> dict[str, str]:
@@ -43,3 +44,20 @@ def verdict_table(outcomes: Iterable[Outcome]) -> Table:
             ]
         )
     return Table(["Claim", "Published", "Measured here", "Verdict"], rows, widths=[1.15, 0.7, 1.3, 1.45])
+
+
+def what_it_needs(outcome: Outcome, run: SavedRun) -> tuple[str, str]:
+    """Return what a run needs to measure this claim, and the command that measures it then."""
+    claim = published().claims[outcome.id]
+    if claim.notebook not in run.findings:
+        absent = dict.fromkeys(
+            each.notebook for each in published().claims.values() if each.notebook not in run.findings
+        )
+        if claim.notebook in run.missing:
+            return "The rest of this run, which has not finished.", "make study RUN=data/runs/NAME"
+        names = [name[3:] for name in absent if name not in run.missing]
+        return "The notebooks that this run left out.", f"make study ONLY={','.join(names)}"
+    if not outcome.needs:
+        return " ".join(outcome.notes), ""
+    need = published().needs[outcome.needs]
+    return f"{need.what}.", need.command

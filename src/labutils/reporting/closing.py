@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 
-from labutils.analysis.claims import published
 from labutils.analysis.verdicts import FOUND, Outcome
-from labutils.reporting.claim_rows import claim_row
+from labutils.reporting.claim_rows import claim_row, what_it_needs
 from labutils.reporting.document import Bullets, Command, Document, Paragraph, Span, Table, Text
 from labutils.reporting.opening import SET_UP
 from labutils.reporting.texts import texts
@@ -45,7 +44,7 @@ def add_unmeasured(document: Document, run: SavedRun) -> None:
     groups: dict[tuple[str, str], list[Outcome]] = {}
     for outcome in run.outcomes.values():
         if not outcome.estimate:
-            groups.setdefault(_what_it_needs(outcome, run), []).append(outcome)
+            groups.setdefault(what_it_needs(outcome, run), []).append(outcome)
     if not groups:
         return
     document.heading("Claims that this run did not test")
@@ -60,23 +59,6 @@ def add_unmeasured(document: Document, run: SavedRun) -> None:
             document.add(Command(command))
         rows = map(claim_row, outcomes)
         document.add(Bullets([[Span(f"{row['statement']}. "), Span(row["id"], "code")] for row in rows]))
-
-
-def _what_it_needs(outcome: Outcome, run: SavedRun) -> tuple[str, str]:
-    """Return the heading of the claim's group, and the command that measures that group."""
-    claim = published().claims[outcome.id]
-    if claim.notebook not in run.findings:
-        absent = dict.fromkeys(
-            each.notebook for each in published().claims.values() if each.notebook not in run.findings
-        )
-        if claim.notebook in run.missing:
-            return "The rest of this run, which has not finished.", "make study RUN=data/runs/NAME"
-        names = [name[3:] for name in absent if name not in run.missing]
-        return "The notebooks that this run left out.", f"make study ONLY={','.join(names)}"
-    if not outcome.needs:
-        return " ".join(outcome.notes), ""
-    need = published().needs[outcome.needs]
-    return f"{need.what}.", need.command
 
 
 def add_method(document: Document, run: SavedRun) -> None:

@@ -21,6 +21,7 @@ from labutils.runs.description import PROVISIONAL, run_facts
 from labutils.runs.records import Findings, Manifest, TrialRecord
 from labutils.runs.samples import DRIFT_PROBE, SAMPLE_COLUMNS, counted_requests, format_parameters, samples_table
 
+PASSED_OVER = "One run cannot be opened, so the next newest is shown."
 _NOT_RUN = "It has not run, or its findings file is gone."
 _GO_ON = "To measure it, continue the run with labutils study --run."
 
@@ -230,11 +231,21 @@ def _left_out(attempts: Mapping[str, TrialRecord], used: Mapping[str, str], mani
 
 
 def load_run(path: str | Path | None = None) -> SavedRun:
-    """Open a run folder or a zip of one; by default the newest. Anything wrong with it is printed."""
-    run = read_run(path or list_runs()[0])
+    """Open a run folder or a zip of one; by default the newest that can be read. Anything wrong is printed."""
+    run = read_run(path) if path else _newest_readable()
     for problem in run.problems:
         print(f"{run.name}: {problem}")
     return run
+
+
+def _newest_readable() -> SavedRun:
+    *own, reference = list_runs()
+    for path in own:
+        try:
+            return read_run(path)
+        except LabError as error:
+            print(PASSED_OVER, error)
+    return read_run(reference)
 
 
 def list_runs() -> list[Path]:

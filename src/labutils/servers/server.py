@@ -100,10 +100,11 @@ class Server:
 
 
 @contextmanager
-def open_server(options: ServerOptions, saves_memory: bool = False) -> Iterator[Server]:
+def open_server(options: ServerOptions, saves_memory: bool = False, shared: bool = False) -> Iterator[Server]:
     """Yield the server that the options name, a running Ollama, or a private one that ends with this block.
 
-    `saves_memory` lets a private server differ from the defaults, which are what an agent would get.
+    `saves_memory` lets a private server differ from the defaults, which are what an agent would get. A `shared`
+    private one also serves our other programs, and ends with the last of them.
     """
     host = options.host or os.environ.get("OLLAMA_HOST", "").strip(" \"'")
     if not host and (options.api_key_env or options.headers):
@@ -117,7 +118,7 @@ def open_server(options: ServerOptions, saves_memory: bool = False) -> Iterator[
             if host:
                 raise
             settings = _settings_that_save_memory() if saves_memory else {}
-            address = stack.enter_context(private_ollama(settings))
+            address = stack.enter_context(private_ollama(settings, shared))
             server = Server(client_for(address), "private", settings)
         if isinstance(server.client, Ollama):
             _remove_our_models(server.client)

@@ -9,9 +9,11 @@ from matplotlib.axes import Axes
 
 from labutils import tables
 from labutils.analysis.claims import published
-from labutils.plots.style import BLUE, PUBLISHED, PUBLISHED_UNCACHED, RED, plain_ticks, styled
+from labutils.common.colors import BLUE, PALE_BLUE, RED
+from labutils.plots.style import PUBLISHED, PUBLISHED_UNCACHED, plain_ticks, styled
 from labutils.stats import format_quantity
 from labutils.traffic.audit.auditor import Turn
+from labutils.traffic.audit.request_bars import request_bars_of
 from labutils.traffic.logs.resampling import Resampled
 from labutils.traffic.logs.turns import DEPTHS
 
@@ -20,18 +22,17 @@ __all__ = ["big_breaks_by_depth", "uncached_by_length", "ways"]
 MOST_LABELS = 24  # that fit side by side
 
 
-def draw_request_bars(audited: Sequence[Turn], ax: Axes) -> None:
+@styled
+def request_bars(audited: Sequence[Turn], ax: Axes) -> None:
     """Draw a bar for each request, reused against read, with the costliest breaks labelled."""
-    total = np.array([turn.prompt_tokens for turn in audited])
-    counted = all(turn.cached_reported is not None for turn in audited)
-    reused = np.minimum(total, [(turn.cached_reported or 0) if counted else turn.cached_expected for turn in audited])
-    source = "reported" if counted else "expected"
+    bars = request_bars_of(audited)
+    total, reused, source = np.array(bars.total), np.array(bars.reused), bars.source
     # Two artists in all, since a thousand rectangles take seconds to draw.
     half = 0.42 if len(total) <= 150 else 0.5
     edges = (np.arange(len(total))[:, None] + [-half, half]).ravel()
-    for heights, color, label in [(total, RED, f"read, {source}"), (reused, "#b3d5e8", f"reused, {source}")]:
+    for heights, color, label in [(total, RED, f"read, {source}"), (reused, PALE_BLUE, f"reused, {source}")]:
         ax.stairs(np.column_stack([heights, 0 * heights]).ravel()[:-1], edges, fill=True, color=color, label=label)
-    marked = sorted((turn for turn in audited if turn.cause or turn.server_lost), key=lambda turn: -turn.reread_tokens)
+    marked = sorted(bars.marked, key=lambda turn: -turn.reread_tokens)
     placed: list[int] = []
     for turn in marked:
         if all(abs(turn.index - other) >= len(total) / (2 * MOST_LABELS) for other in placed):
@@ -41,21 +42,13 @@ def draw_request_bars(audited: Sequence[Turn], ax: Axes) -> None:
     if marked:
         places = [turn.index for turn in marked]
         ax.plot(places, total[places], "v", color="black", markersize=3.5, label="break, or lost by the server")
-    broken = [turn for turn in audited if turn.cause]
-    again = sum(turn.reread_tokens for turn in broken)
-    title = f"{len(broken)} of {len(total):,} requests broke the cache, so {again:,} tokens were read again"
-    ax.set(title=title if broken else f"None of {len(total):,} requests broke the cache", xlabel="request")
+    ax.set(title=bars.title, xlabel="request")
     ax.set(ylabel="prompt (tokens)", ylim=(0, total.max() * (1.8 if marked else 1.1)), xlim=(-0.6, len(total) - 0.4))
     ax.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     plain_ticks(ax.yaxis)
 
 
 _UPRIGHT: dict = {"rotation": 90, "ha": "center", "va": "bottom", "fontsize": 7}
-
-
-@styled
-def request_bars(audited: Sequence[Turn], ax: Axes) -> None:
-    draw_request_bars(audited, ax)
 
 
 @styled

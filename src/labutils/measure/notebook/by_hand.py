@@ -50,7 +50,7 @@ class ByHand(Context):
 
     @cached_property
     def _server(self) -> Server:
-        return _kernel_lifetime.enter_context(open_server(self._options, saves_memory=True))
+        return _kernel_lifetime.enter_context(open_server(self._options, saves_memory=True, shared=True))
 
     @cached_property
     def folder(self) -> Path:

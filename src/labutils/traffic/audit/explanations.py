@@ -28,6 +28,11 @@ class CauseCost(msgspec.Struct):
     fix: str
 
 
+def tokens_read_again(turn: Turn) -> int:
+    """Return what a break cost or, with the prompt intact, what the server lost."""
+    return turn.reread_tokens if turn.cause else turn.cached_expected - (turn.cached_reported or 0)
+
+
 def costs_by_cause(turns: Sequence[Turn]) -> list[CauseCost]:
     """Return what each cause cost, the costliest first: by seconds where all were timed, else by extra tokens."""
     rows: dict[str, list[tuple[int, int, int, float | None]]] = {}
@@ -40,8 +45,7 @@ def costs_by_cause(turns: Sequence[Turn]) -> list[CauseCost]:
                 (0, turn.uncached_tokens, turn.uncached_tokens, turn.seconds)
             )
         elif turn.server_lost:
-            cached = turn.cached_reported or 0
-            lost = turn.cached_expected - cached
+            cached, lost = turn.cached_reported or 0, tokens_read_again(turn)
             rows.setdefault("server lost it", []).append((lost, turn.prompt_tokens - cached, lost, turn.seconds))
     costs = []
     for cause, found in rows.items():
