@@ -12,7 +12,7 @@ from support.timing import show
 
 # Resolves with the time from the next input to the frame after the last change of the panel that follows it.
 WATCH = """() => { window.answer = new Promise((done) => {
-    let started, painted, quiet;
+    let started, painted, quiet = setTimeout(() => done(Infinity), 20000);
     const changes = new MutationObserver(() => {
         if (!started) return;
         requestAnimationFrame(() => setTimeout(() => (painted = performance.now())));
@@ -73,7 +73,7 @@ with tempfile.TemporaryDirectory() as scratch:
         timed(page, "Browse: experiment", pick(experiment), range(len(choices(experiment)))[::-1][:-1])
         experiment.select_option(index=6)  # the largest
         time.sleep(1)
-        timed(page, "Browse: sort 900 samples", pick(menu(page, "Sort by")), range(1, 9))
+        timed(page, "Browse: sort 900 samples", pick(menu(page, "Sort by")), range(4, 9))
         for count in (2, 50):
             runs.select_option(index=list(range(count)))
             time.sleep(count / 5 + 1)

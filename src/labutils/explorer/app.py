@@ -1,5 +1,6 @@
 """A list of runs beside the panels. Only the panel in view is drawn."""
 
+import gc
 import importlib
 import os
 from collections.abc import Sequence
@@ -101,6 +102,7 @@ def _load_the_rest(*_: Any) -> None:
     """The first screen needs neither of these, so they load while it is being read."""
     load_plotly()
     importlib.import_module("scipy.optimize")
+    gc.freeze()  # or a full collection over all that was imported stalls a click now and then
 
 
 def _about(run: OpenRun) -> str:

@@ -126,7 +126,7 @@ def _explained(turn: Turn, show_text: bool) -> str:
         return text
     if not show_text:
         return text + paragraphs(["Tick “Show prompt text” to see what changed."], "quiet")
-    before, after = highlighted(explanations.printable(turn.before), explanations.printable(turn.after))
+    before, after = highlighted(turn.before or "", turn.after or "")
     return f'{text}<div class="lab-text"><code>before: {before}<br>after:  {after}</code></div>'
 
 
@@ -144,7 +144,7 @@ def highlighted(before: str, after: str) -> tuple[str, str]:
             same.update(range(starts[-1], len(words)))
         parts = []
         for is_same, stretch in groupby(enumerate(words), key=lambda numbered: numbered[0] in same):
-            text = html.escape("".join(word for _, word in stretch))
+            text = html.escape(explanations.printable("".join(word for _, word in stretch)))
             parts.append(text if is_same else f"<mark>{text}</mark>")
         return "".join(parts)
 

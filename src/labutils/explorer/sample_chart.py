@@ -16,7 +16,8 @@ from labutils.explorer.widgets import Chart
 
 Trace = dict[str, Any]
 
-MOST_DOTS = 3_000  # a browser draws more than these too slowly
+MOST_DOTS = 400  # a browser draws more than these too slowly
+MOST_MARKS = 25  # on one line; the points between them can still be pointed at
 ARTICLE_1 = "published: article 1, 13,220 tokens, qwen3:4b on an Apple M5"
 _GREY = "#888888"
 _DASHES = ["solid", "dash", "dot", "dashdot", "longdash"]
@@ -71,9 +72,12 @@ class SampleChart:
     @property
     def key(self) -> str:
         """How to read the marks."""
-        text = (
-            "Large marks are medians, and faint ones are single requests." if self._has_dots else "Marks are medians."
-        )
+        if self._has_dots:
+            text = "Large marks are medians, and faint ones are single requests."
+        elif len(self.medians) < len(self._samples):
+            text = "The chart shows medians. There are too many single requests to draw at once."
+        else:
+            text = "Each point is a single request."
         if self._published:
             text += " Diamonds are article 1's values, for its 13,220 tokens."
         return text
@@ -120,7 +124,8 @@ class SampleChart:
                 yield self._dots(dots) | {"x": dots[swept].tolist(), "y": dots[self._signal].tolist()}
             medians = medians.sort_values(["run", swept])
             marks = self._marks(medians, f"{case}, {variant}" if variant else case)
-            marks["marker"]["size"] = 5 if medians[swept].nunique() > 20 else 9
+            if medians[swept].nunique() > MOST_MARKS:
+                marks["marker"] |= {"size": 7, "maxdisplayed": MOST_MARKS}
             points = {"x": medians[swept].tolist(), "y": medians["median"].tolist()}
             yield marks | points
             starts = np.flatnonzero(medians.run != medians.run.shift())[1:]  # a gap there keeps two runs' lines apart

@@ -37,7 +37,7 @@ class PageRules(AnyWidget):
 def load_plotly() -> AnyWidget:
     """Send Plotly's script to the browser, once for all charts. It comes from the installed package, so offline too."""
     script = (files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8")
-    return type("PlotlyScript", (AnyWidget,), {"_esm": f"{script}\nexport default {{}};"})()
+    return type("PlotlyScript", (AnyWidget,), {"_esm": f"{script}\n{_static('warm_up.js')}"})()
 
 
 class Chart(AnyWidget):
