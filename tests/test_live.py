@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import threading
+import time
 from contextlib import ExitStack
 
 import psutil
@@ -136,6 +137,16 @@ def test_what_an_unload_or_another_client_took_is_not_painted_as_reused(live, ol
         live.model.value = "no-such-model"
         assert send(live) is None and "does not have no-such-model" in live.answer.value
         assert "Model boxes" in live.answer.value and "--" not in live.answer.value
+
+
+def test_a_server_with_no_count_and_no_cache_is_not_painted_as_reusing(live):
+    def slow_and_silent(total, _):
+        time.sleep(total / 50_000)
+        return {"prompt_tokens": total}
+
+    with fakes.serving(fakes.hosted("uncached", slow_and_silent)) as url:
+        live.host.value = url
+        assert [send(live), send(live)] == [0, 0] and "may cache nothing" in live.answer.value
 
 
 def test_a_server_that_counts_no_reuse_is_believed_and_errors_name_the_panels_controls(live):

@@ -55,8 +55,12 @@ class LivePanel(Panel):
 
 
 def _coloured(text: str, answer: Answer) -> str:
-    kept, name = ("reused", "reused") if answer.is_sure else ("unsure", "unchanged, but perhaps read again")
-    key = f'<p><span class="{kept}">{name}</span> <span class="reread">read again</span> ({answer.source})</p>'
+    kept, name = ("reused", "Reused") if answer.is_sure else ("unsure", "Unchanged, but perhaps read again")
+    to_read = len(text) - answer.reused
+    share = f"{answer.reused:,} of {len(text):,} characters ({answer.source})"
+    key = (
+        f'<p><span class="{kept}">{name}</span>: {share}. <span class="reread">Read</span>: the other {to_read:,}.</p>'
+    )
     start, rest = html.escape(text[: answer.reused]), html.escape(text[answer.reused :])
     return (
         paragraphs([" ".join(answer.lines)])

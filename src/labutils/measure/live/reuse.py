@@ -12,7 +12,7 @@ import msgspec
 from labutils.measure.live.messages import Answer
 from labutils.prompts import QUESTION
 from labutils.runs.records import Calibration, Sample
-from labutils.stats import format_seconds
+from labutils.stats import CLEAR_HIT, format_seconds
 
 BROWSER_NOISE = 0.25  # the browser and JupyterLab share the machine with the server
 ROUGHNESS = 0.1  # bytes map onto tokens only this well
@@ -21,6 +21,7 @@ ROUNDING_TOKENS = 8
 BUSY = "Disturbed: other programs are busy, so these times can be too long. Close them for a fair timing."
 UNLOADED = "The server had unloaded the model, so its cache was empty."
 OTHER_CLIENT = "Another program has used the server since your last prompt, and may have taken its cache."
+NO_HIT_SEEN = "When we tried this server, a repeated prompt was hardly quicker than a new one. It may cache nothing."
 STEPPED = "This model reuses its cache in steps, so it may have read from well before your edit."
 
 
@@ -93,12 +94,17 @@ def _by_edit(unchanged: int, scale: _Scale, sample: Sample, calibration: Calibra
     assert calibration.cost
     tokens, expected = sample.prompt_tokens, scale.tokens_up_to(unchanged)
     cost = msgspec.structs.replace(calibration.cost, error=max(calibration.cost.error, BROWSER_NOISE))
-    _, low, high = cost.infer_cached(tokens, sample.reply.total_s)
+    if calibration.has_timer and sample.reply.prefill_s:  # it is spared the work that no cache saves, and its jitter
+        _, low, high = msgspec.structs.replace(cost, a=0, d=0).infer_cached(tokens, sample.reply.prefill_s)
+    else:
+        _, low, high = cost.infer_cached(tokens, sample.reply.total_s)
     fits = (low, high) != (0, tokens) and low - ROUGHNESS * tokens <= expected <= high + ROUGHNESS * tokens
     confirmed = fits and not (seen.busy and expected < tokens / 2)  # other programs can make anything slow
 
     doubts = []
     if unchanged and not confirmed:
+        if CLEAR_HIT * cost.seconds(cost.longest, cost.longest) > cost.seconds(0, cost.longest):
+            doubts.append(NO_HIT_SEEN)
         if seen.other_client:
             doubts.append(OTHER_CLIENT)
         if seen.stepped and unchanged < len(seen.earlier[-1]):

@@ -14,7 +14,7 @@ from labutils.measure.live.messages import Answer, Failure, Progress, Question
 Message = Progress | Answer | Failure
 
 STOP_TIMEOUT_S = 3
-CANCELLED = "Cancelled. The next prompt starts cold."
+CANCELLED = "Cancelled. A server may finish reading that prompt before it takes the next, which will start cold."
 
 
 class LiveSender:
@@ -42,7 +42,7 @@ class LiveSender:
         return True
 
     def cancel(self) -> None:
-        """End the process. That closes its request, upon which a server stops reading the prompt."""
+        """End the process, and with it the request. Ollama 0.24 still reads that prompt to its end."""
         if self._process and self._sending.locked() and not self._cancelled:
             self._cancelled = True
             threading.Thread(target=_stop, args=[self._process], daemon=True).start()
