@@ -22,7 +22,7 @@ export JUPYTER_CONFIG_DIR := $(CURDIR)/.labutils/jupyter
 # Options count only from make's command line: shells and conda set HOST for reasons of their own.
 # They reach the command through the environment, so that any value stays one word.
 OPTIONS := HOST MODEL DEPTH_MODEL MINUTES TOKENS DEPTH REPEATS ONLY RUN DOWNLOAD YES API_KEY_ENV HEADER ALSO JSON OUT \
-	TRACES LOGS AGENTS UPSTREAM PORT FILE REPLAY
+	TRACES LOGS AGENTS UPSTREAM PORT FILE REPLAY MY_LOGS
 GIVEN := $(foreach name,$(.VARIABLES),$(if $(findstring command,$(origin $(name))),$(name)))
 ifneq ($(filter-out $(OPTIONS) CONDA_TOOL,$(GIVEN)),)
 $(error Unknown option $(filter-out $(OPTIONS) CONDA_TOOL,$(GIVEN)). The options are: $(OPTIONS))
@@ -57,9 +57,9 @@ explore: setup ## Open the explorer in JupyterLab, with no server
 record: setup ## Record your agent through a proxy before UPSTREAM (default: Ollama), showing each turn's cached share
 	@$(LAB) record $(call option,UPSTREAM,--upstream=) $(call option,PORT,--port=) $(call option,OUT,--out=)
 
-audit: setup ## Explain each cache break in the newest recording, or in FILE, and write a PDF
+audit: setup ## Explain each cache break in the newest recording, in FILE, or with MY_LOGS=1 in your agents' logs
 	@$(LAB) audit $(call option,FILE,) $(SERVER) $(call switch,REPLAY,--replay) $(call switch,JSON,--json) \
-		$(or $(call option,OUT,--report=),--report)
+		$(call switch,MY_LOGS,--my-logs) $(or $(call option,OUT,--report=),--report)
 
 agents: setup ## Install real coding agents, after asking, and record them in the article's scenarios
 	@$(LAB) agents $(call option,AGENTS,) $(call switch,DOWNLOAD,--download)

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-SPEED = ["interfaces", "explorer", "audit", "proxy", "traces", "notebooks", "depth"]
+SPEED = ["interfaces", "explorer", "audit", "proxy", "traces", "agent_logs", "notebooks", "depth"]
 ON_REQUEST = ["replay", "check", "what_if", "inference", "faults", "llama_server", "noise", "second_client"]
 
 names = " ".join(sys.argv[1:]).replace(",", " ").split() or SPEED

@@ -14,7 +14,7 @@ from labutils.traffic.audit import explanations
 from labutils.traffic.audit.auditor import audit
 from labutils.traffic.audit.prompt_patterns import shared_length
 from labutils.traffic.logs.inputs import read_turns
-from labutils.traffic.record import recordings
+from labutils.traffic.record import json_files
 from support import talks
 from support.commands import labutils, pages_of
 from support.data import shared
@@ -269,7 +269,7 @@ def test_bad_lines_are_named_and_cost_only_themselves(tmp_path, monkeypatch):
         good[0] + " " * 10**6,
     ]
     (tmp_path / "r.jsonl").write_text("\n".join([good[0], *bad, good[1], ""]))
-    monkeypatch.setattr(recordings, "MAX_REQUEST_BYTES", 400_000)
+    monkeypatch.setattr(json_files, "MAX_RECORD_BYTES", 400_000)
     found = audit([tmp_path / "r.jsonl"])
     assert [turn.line for turn in found.turns] == [1, 10] and found.damaged
     assert [notice.split(" is left")[0] for notice in found.notices] == [f"r.jsonl, line {n}" for n in range(2, 10)]

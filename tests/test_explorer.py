@@ -4,6 +4,7 @@ import html
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -211,6 +212,16 @@ def test_a_broken_newest_run_gives_way_to_the_newest_good_one(workspace, capsys)
     assert explorer.findings.results.layout.display == "none" and "Pick a run" in explorer.findings.message.value
 
 
+def test_a_run_with_no_findings_says_so_once_and_gives_a_command_that_can_be_pasted(workspace):
+    shutil.rmtree(workspace / "data/runs/mine/findings")
+    explorer = Explorer()
+    assert explorer.about.value.count("findings file is gone") == 1
+    explorer.findings.claims.value = "speedup"
+    assert "make study RUN=data/runs/mine<" in explorer.findings.verdict.value
+    explorer.open(explorer.browse)
+    assert "has findings" in explorer.browse.message.value
+
+
 def test_what_if_opens_on_a_marked_preset_with_the_published_value():
     panel = opened("what_if")
     assert panel.preset.value == "92% cached"
@@ -223,6 +234,7 @@ def test_what_if_opens_on_a_marked_preset_with_the_published_value():
 
 def test_what_if_takes_the_model_measured_nearest_and_gives_times_as_people_say_them():
     panel = opened("what_if")
+    assert "On the built-in model" in figure(panel).layout.title.text
     assert "for the built-in model" in panel.summary.value and "Extrapolating" not in panel.summary.value
     panel.fields["length"].box.value = "12,000"
     assert "for smollm2" in panel.summary.value and " minutes" in panel.summary.value
@@ -295,6 +307,12 @@ def test_recordings_open_on_the_costliest_break_and_quote_only_when_asked(worksp
     panel.show_text.value = True
     marks = [words(mark) for mark in re.findall("<mark>(.*?)</mark>", panel.detail.value)]
     assert marks == ["Be brief.", "<b>loud</b>"]
+
+    (workspace / "data/recordings").mkdir()
+    (workspace / "data/recordings/bad.jsonl").write_text("hello\n")
+    panel.refresh()
+    panel.recording.label = "bad.jsonl"
+    assert "No chat request" in panel.message.value and panel.which.label == "none"
 
 
 @given(st.text("ab <&", max_size=30), st.text("ab <&", max_size=30))

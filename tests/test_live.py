@@ -8,6 +8,7 @@ import threading
 import time
 from contextlib import ExitStack
 
+import msgspec
 import psutil
 import pytest
 import requests
@@ -77,6 +78,12 @@ def test_a_count_shows_an_older_prompt_that_the_server_kept():
 def test_the_time_confirms_the_edit_or_says_that_it_cannot(text, seconds, busy, confirms):
     answer = answer_to(text, [TEXT], seconds, busy=busy)
     assert ("time agrees" if confirms else "cannot confirm") in answer.lines[1] and bool(answer.warnings) == busy
+
+
+def test_after_a_noisy_calibration_a_slow_reply_confirms_no_hit():
+    noisy = msgspec.structs.replace(CALIBRATION, cost=CostModel(0.01, 0.001, 0, 0, 8_000, error=0.99))
+    sample = Sample(case="live", reply=Reply(wait_s=9, total_s=9), prompt_tokens=2_040, cached_expected=0)
+    assert "cannot confirm" in explain(edited(9_970), sample, noisy, Circumstances([TEXT])).lines[1]
 
 
 def test_on_a_model_that_resumes_in_steps_an_unconfirmed_edit_is_not_called_reuse():

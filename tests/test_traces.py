@@ -133,7 +133,7 @@ def test_bucket_tops_are_inclusive_and_unknown_is_not_zero():
     assert table.outcome.tolist() == ["start", "break", "unknown", "break", "append"]
     counts = turns.by_depth(table)[["follow_ups", "known", "big_breaks"]]
     assert counts.to_numpy().T.tolist() == [[1, 0, 1, 2], [1, 0, 0, 2], [0, 0, 0, 1]]  # exactly half is not big
-    both = turns.join_tables([table, table])
+    both = turns.join_tables([table.assign(conversation="a")] * 2)
     assert both.predecessor.iloc[-1] == 8 and both.conversation.nunique() == 2
 
 
@@ -158,63 +158,51 @@ def test_an_empty_table_has_four_depths_and_no_measures():
 
 @pytest.fixture
 def github(tmp_path, monkeypatch):
-    """The documented replies of "Get a tree" and of a raw file, with ids from the real git."""
-    files = [write_trace(tmp_path / "repo" / f"trace_{n}.json", requests_of([range(n + 1)])) for n in range(3)]
+    """An archive of a commit as GitHub serves it, made by the real git."""
+    for number in range(3):
+        write_trace(tmp_path / "repo/traces" / f"trace_{number}.json", requests_of([range(number + 1)]))
+    (tmp_path / "repo/other.json").write_text("{}")
 
     def git(*arguments):
-        return subprocess.check_output(["git", *arguments], cwd=tmp_path / "repo", text=True).strip()
+        return subprocess.check_output(["git", *arguments], cwd=tmp_path / "repo")
+
+    def archive():
+        git("add", ".")
+        return git("archive", "--format=tar.gz", "--prefix=kv-cache-tester-94f6046/", git("write-tree").strip())
 
     git("init", "-q", "--object-format=sha1")
-    git("add", ".")
-    tree = git("write-tree")
-    entries = [
-        {"path": f.name, "mode": "100644", "type": "blob", "sha": git("hash-object", f), "size": f.stat().st_size}
-        for f in files
-    ]
-    listing = {"sha": tree, "tree": entries, "truncated": False}
-    replies = {f"/repos/{download.REPOSITORY}/git/trees/{tree}": listing}
-    replies |= {f"/{download.REPOSITORY}/{download.COMMIT}/traces/{f.name}": f.read_bytes() for f in files}
-    asked, faults = [], {}
+    whole, tree = archive(), git("write-tree", "--prefix=traces/").decode().strip()
+    (tmp_path / "repo/traces/trace_1.json").write_text("{}")
+    asked, replies = [], []
+    faults = {"cut": [(200, whole[:-60])], "altered": [(200, archive())], "limited": [(429, b"")] * 4}
 
-    def answer(request):
-        asked.append(name := request.path.rpartition("/")[2])
-        return faults.pop(name, (200, replies[request.path]))
-
-    with fakes.serving(answer) as url:
+    with fakes.serving(lambda request: asked.append(request) or (replies.pop() if replies else (200, whole))) as url:
         monkeypatch.setenv("LABUTILS_HOME", str(tmp_path / "home"))
-        for name, value in {"API": url, "RAW": url, "TREE": tree}.items():
+        for name, value in {"ARCHIVE": url, "TREE": tree, "RETRIES": download.RETRIES.new(backoff_factor=0)}.items():
             monkeypatch.setattr(download, name, value)
-        yield asked, faults, listing
+        yield asked, replies, faults
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"), [(None, "did not answer"), ((200, b"{"), "cut off or altered"), ((429, b""), "wait")]
+    ("fault", "message"), [("cut", "not arrive whole"), ("altered", "not the pinned"), ("limited", "wait")]
 )
-def test_a_download_resumes_where_it_failed(github, fault, message):
-    asked, faults, _ = github
-    faults["trace_1.json"] = fault
+def test_a_download_that_fails_is_never_used(github, fault, message):
+    _, replies, faults = github
+    replies += faults[fault]
     with pytest.raises(LabError, match=message):
         download.fetch_traces()
     assert download.downloaded_traces() is None
-    asked.clear()
-    folder = download.fetch_traces()
-    assert asked == ["trace_1.json", "trace_2.json"]
-    assert download.downloaded_traces() == folder
-    assert traces.read_traces(folder).prompt_tokens.tolist() == [71, 135, 199]
+    assert traces.read_traces(download.fetch_traces()).prompt_tokens.tolist() == [71, 135, 199]
 
+
+def test_the_traces_take_one_request_which_is_retried_and_none_while_they_are_intact(github):
+    asked, replies, _ = github
+    folder = download.fetch_traces()
+    assert download.fetch_traces() == folder and len(asked) == 1
     (folder / "trace_0.json").write_text("{}")
     assert download.downloaded_traces() is None
-    download.fetch_traces()
-    assert asked[2:] == ["trace_0.json"]
-
-
-def test_a_listing_that_is_not_the_pinned_one_fetches_nothing(github):
-    asked, faults, listing = github
-    faults[download.TREE] = 200, listing | {"tree": listing["tree"][:2]}
-    with pytest.raises(LabError, match="not the pinned one"):
-        download.fetch_traces()
-    assert asked == [download.TREE]
-    assert len(list(download.fetch_traces().glob("*.json"))) == 3
+    replies.append((503, b""))
+    assert download.fetch_traces() == folder and len(asked) == 3
 
 
 def test_only_the_public_traces_are_credited_to_their_publisher(tmp_path):

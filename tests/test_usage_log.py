@@ -1,7 +1,9 @@
 """Usage logs: however they are spelled, and whether the analysis finds what was planted."""
 
+import gzip
 import json
 import math
+import re
 
 import numpy as np
 import pandas as pd
@@ -10,11 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from labutils.common.errors import LabError
-from labutils.traffic.logs import measures, spellings
+from labutils.traffic.logs import measures
+from labutils.traffic.logs.file_kinds import kind_of
+from labutils.traffic.logs.inputs import read_inputs, read_turns
 from labutils.traffic.logs.resampling import Resampled
 from labutils.traffic.logs.text_tables import measures_as_text
-from labutils.traffic.logs.usage_log import is_usage_log, read_usage_log
+from labutils.traffic.logs.usage import spellings
 from support import logs
+from support.data import unpacked_data
 
 LOG, _ = logs.planted(12, 15)
 HEADER = "conversation,time,prompt_tokens,cached_tokens"
@@ -24,8 +29,7 @@ HEADER = "conversation,time,prompt_tokens,cached_tokens"
 def read(tmp_path):
     def read(*lines):
         (tmp_path / "log").write_bytes("\n".join(lines).encode())
-        assert is_usage_log(tmp_path / "log")
-        return read_usage_log(tmp_path / "log")
+        return read_turns([tmp_path / "log"])
 
     return read
 
@@ -68,6 +72,21 @@ SPELLINGS = {
     "a spreadsheet's days": csv(LOG.assign(time=(LOG.time - pd.Timestamp("1899-12-30")) / pd.Timedelta(days=1))),
     "wait in milliseconds": csv(LOG.assign(ttft_ms=1000 * LOG.ttft_s).drop(columns="ttft_s")),
     "effort in capitals": csv(LOG.assign(effort=LOG.effort.where(LOG.index % 2 == 0, LOG.effort.str.upper()))),
+    "no leading zeros": re.sub(r"(?<=[,/ ])0(?=\d[/:])", "", csv(date_format="%m/%d/%Y %I:%M:%S %p")),
+    "a spreadsheet's month names": csv(date_format="%d-%b-%y %H:%M:%S"),
+    "JavaScript's dates": csv(
+        LOG.assign(time=LOG.time + pd.Timedelta(hours=9)), date_format="%a %b %d %Y %H:%M:%S GMT+0900 (JST)"
+    ),
+    "a JSON array": LOG.to_json(orient="records", indent=2, date_format="iso"),
+    "an API's list": '{"data": ' + LOG.to_json(orient="records", date_format="iso") + "}",
+    "Anthropic's names": csv(
+        LOG.assign(input_tokens=3, cache_creation_input_tokens=LOG.prompt_tokens - LOG.cached_tokens - 3)
+        .rename(columns={"cached_tokens": "cache_read_input_tokens"})
+        .drop(columns="prompt_tokens")
+    ),
+    "Anthropic's names, added up": csv(
+        LOG.rename(columns={"cached_tokens": "cache_read_input_tokens", "prompt_tokens": "input_tokens"})
+    ),
     "JSON Lines": LOG.to_json(orient="records", lines=True, date_format="iso"),
     "nested JSON Lines": "\n\n".join(map(nested, LOG.to_dict("records"))),
 }
@@ -92,22 +111,22 @@ def test_clocks_are_read_exactly(moments, twelve_hours):
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        (["a,1,500,0", "", "a,2,600,601"], "row 5: cached tokens is '601', above the prompt"),
-        (["a,1,5000,0", "a,2,1.234,0", "a,3,60000,0"], r"row 4: prompt tokens is '1\.234', not a whole number"),
-        (["a,1,12.000,0"], r"row 3: prompt tokens is '12\.000', whose mark may part thousands or decimals"),
-        (["a,1,1.23E+05,0"], "row 3: prompt tokens .* not a whole number"),
-        (["a,1,500,-1"], "row 3: cached tokens is '-1'"),
-        (["a,1,,0"], "row 3: prompt tokens is empty"),
-        ([",1,500,0"], "row 3: conversation is empty"),
+        (["a,1,500,0", "", "a,2,600,601"], "row 5, cached tokens: it is above the prompt"),
+        (["a,1,5000,0", "a,2,1.234,0", "a,3,60000,0"], r"row 4, prompt tokens: it is not a whole number"),
+        (["a,1,12.000,0"], r"row 3, prompt tokens: its mark may part thousands or decimals"),
+        (["a,1,1.23E+05,0"], "row 3, prompt tokens: it is not a whole number"),
+        (["a,1,500,-1"], "row 3, cached tokens"),
+        (["a,1,,7"], "row 3, prompt tokens: every request needs a count"),
+        (["a,1,500,0", "Total,,500,0"], "row 4, time: it is empty"),
         (["a,1,500,0", "a,2,1,500,0"], "row 4 has more cells than the header"),
         (
             ["a,01/02/2024 10:00,5,0", "a,02/01/2024 10:00,6,0"],
-            "row 3: time is '01/02/2024 10:00', where day and month",
+            "row 3, time: day and month",
         ),
-        (["a,13/02/2024,5,0", "a,14/02/2024,5,0", "a,02/15/2024,6,0"], "row 5: time is '02/15/2024'"),
-        (["a,23:59:00,5,0"], "row 3: time is '23:59:00', not a date and time"),
-        (["a,2026-01-01 25:00,5,0"], "row 3: time"),
-        ([], "no request under the header"),
+        (["a,13/02/2024,5,0", "a,14/02/2024,5,0", "a,02/15/2024,6,0"], "row 5, time"),
+        (["a,23:59:00,5,0"], "row 3, time: it is not a date and time"),
+        (["a,2026-01-01 25:00,5,0"], "row 3, time"),
+        ([], "no request with tokens under the header"),
     ],
 )
 def test_a_doubtful_cell_stops_with_its_row(read, rows, message):
@@ -118,10 +137,94 @@ def test_a_doubtful_cell_stops_with_its_row(read, rows, message):
 def test_other_refusals(read):
     with pytest.raises(LabError, match="no column gives the cached tokens"):
         read("conversation,time,prompt_tokens", "a,1,5")
-    with pytest.raises(LabError, match=r"row 2: joules is '1\.234', whose mark"):
+    with pytest.raises(LabError, match=r"row 2, joules: its mark"):
         read(f"{HEADER},joules".replace(",", ";"), "a;1;500;0;1.234")
     with pytest.raises(LabError, match="row 3 is not a JSON object"):
-        read('{"conversation": 1, "time": 1, "prompt_tokens": 5, "cached_tokens": 0}', "", '{"conversation"')
+        read('{"conversation": 1, "time": 1, "prompt_tokens": 5, "cached_tokens": 0}', "", '{"conversation"', "")
+
+
+def test_input_tokens_that_may_or_may_not_hold_the_cached_ones_are_refused(read):
+    rows = ["a,1,900,0", "a,2,900,300", "a,3,1000,300"]
+    with pytest.raises(LabError, match="may or may not include"):
+        read("conversation,time,input_tokens,cache_read_input_tokens", *rows)
+    apart = read("conversation,time,uncached_input_tokens,cache_read_input_tokens", *rows)
+    assert apart.prompt_tokens.tolist() == [900, 1200, 1300]
+
+
+def with_failures(**cells):
+    return csv(pd.concat([LOG, LOG[:30].assign(time=LOG.time + pd.Timedelta(seconds=1), **cells)]))
+
+
+DEBRIS = {
+    "failed requests": ({"a.csv": with_failures(prompt_tokens=0, cached_tokens=0)}, "had no tokens.*: 30"),
+    "failed with no counts": ({"a.csv": with_failures(prompt_tokens="", cached_tokens="")}, "had no tokens.*: 30"),
+    "failed with a status": ({"a.csv": with_failures(cached_tokens=0, status="429")}, "status of a failed request: 30"),
+    "overlapping exports": ({"a.csv": csv(LOG[:120]), "b.csv": csv(LOG[80:], sep=";")}, "repeated another row.*: 40"),
+    "rotation": ({"a.csv": csv(LOG[95:]), "a.csv.1.gz": csv(LOG[:95])}, "joined: 1"),
+    "blank on a miss": ({"a.csv": csv(LOG.replace({"cached_tokens": {0: ""}}))}, "read as misses"),
+    "CSV beside JSON Lines": (
+        {"a.csv": csv(LOG[:95]), "b.jsonl": LOG[95:].to_json(orient="records", lines=True, date_format="iso")},
+        "joined",
+    ),
+    "a cut line": ({"a.csv": csv() + "c1,2026-12-01 10:00:00,150500,1499"}, "cut off: 1"),
+    "a cut JSON line": ({"a.jsonl": SPELLINGS["JSON Lines"] + '{"conversation": "c1", "prompt_tok'}, "cut off: 1"),
+    "a stranger": ({"a.csv": csv(), "prices.csv": "item,price\nfig,3\n", "settings.json": "{}"}, "were not read: 1"),
+}
+
+
+@pytest.mark.parametrize("debris", DEBRIS)
+def test_debris_changes_nothing_and_is_accounted_for(read, tmp_path, debris):
+    files, notice = DEBRIS[debris]
+    (tmp_path / "logs").mkdir()
+    for name, text in files.items():
+        (tmp_path / "logs" / name).write_bytes(gzip.compress(text.encode()) if name.endswith(".gz") else text.encode())
+    found = read_inputs([tmp_path / "logs"])
+    assert re.search(notice, " ".join(found.notices))
+    pd.testing.assert_frame_equal(measured(found.tables[0]), measured(read(csv())))
+
+
+@pytest.mark.parametrize("last", ["a,2,150500,1499", "a,2,150500,", "a,2,15", "a,2"])
+def test_a_last_line_that_is_cut_makes_no_false_break(read, last):
+    assert len(read(HEADER, "a,1,150000,0", last)) == 1
+    assert len(read(HEADER, "a,1,150000,0", "a,2,150500,1499", "")) == 2
+    assert len(read(HEADER, "a,1,150000,0", "a,2,150500,0")) == 2
+
+
+@pytest.mark.parametrize("nothing", ["NULL", "-", "", "None", "undefined", "n/a"])
+def test_requests_with_no_conversation_count_only_towards_the_totals(read, nothing):
+    named = LOG.conversation.isin(["c1", "c2", "c3", "c4"])
+    mixed = measured(read(csv(LOG.assign(conversation=LOG.conversation.where(named, nothing))))).value
+    assert mixed["breaks"] == measured(read(csv(LOG[named]))).value["breaks"]
+    assert mixed["uncached"] == measured(read(csv())).value["uncached"]
+
+
+def test_the_shared_cases_have_their_listed_answers(tmp_path):
+    folder = unpacked_data("audit-cases.tar.xz", tmp_path) / "logs"
+    for names in (["clean"], ["failed_rows"], ["duplicate_rows"], ["blank_on_miss"], ["rotated_2", "rotated_1"]):
+        table = read_turns([folder / f"{name}.csv" for name in names])
+        assert table.predecessor.count() == 280
+        assert measured(table).value[["breaks", "uncached"]].round(3).tolist() == [0.168, 0.287]
+    assert read_turns([folder / "mixed_usage.jsonl"]).outcome.tolist() == ["start", "append"] * 2
+    assert read_turns([folder / "prompt_text_beside_usage.jsonl"]).prompt_tokens.tolist() == [900, 1000]
+
+
+@pytest.mark.parametrize(
+    ("content", "seems"),
+    [
+        (b"", "empty"),
+        (b"SQLite format 3\0", "SQLite database"),
+        (b"PK\x03\x04", "spreadsheet"),
+        (csv().encode("utf-16"), "UTF-16"),
+        (b"<!doctype html>", "web page"),
+        (b'{\n  "theme": "dark"\n}', "JSON in a layout"),
+        (b"Dear diary", "text with no header"),
+    ],
+    ids=range(7),
+)
+def test_any_other_file_is_named_for_what_it_seems_to_be(tmp_path, content, seems):
+    (tmp_path / "file").write_bytes(content)
+    with pytest.raises(LabError, match=f"seems to be .*{seems}.* We read .*HAR.*Claude Code"):
+        read_turns([tmp_path / "file"])
 
 
 def test_an_ambiguous_date_passes_where_the_order_is_the_same(read):
@@ -130,7 +233,7 @@ def test_an_ambiguous_date_passes_where_the_order_is_the_same(read):
 
 def test_a_recording_is_not_a_log(tmp_path):
     (tmp_path / "talk.jsonl").write_text('{"ts": 1, "client": "pi", "request": {"model": "m"}}\n')
-    assert not is_usage_log(tmp_path / "talk.jsonl") and not is_usage_log(tmp_path)
+    assert kind_of(tmp_path / "talk.jsonl").name == "recording"
 
 
 def test_an_empty_cached_cell_is_unknown(read):

@@ -1,6 +1,7 @@
 """Real traces, recordings and replies, which are not part of the repository."""
 
 import os
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -13,3 +14,9 @@ def shared(name):
     if not file.exists():
         pytest.skip(f"needs {name}, in the folder that LABUTILS_TEST_DATA names")
     return file
+
+
+def unpacked_data(name, folder):
+    with tarfile.open(shared(name)) as archive:
+        archive.extractall(folder, filter="data")
+    return folder

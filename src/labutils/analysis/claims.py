@@ -98,6 +98,7 @@ class Published(msgspec.Struct, forbid_unknown_fields=True):
     needs: dict[str, Need]
     cases: dict[str, tuple[int, float]]  # article 1's table: tokens and seconds
     scenarios: dict[str, PublishedScenario]
+    traffic: dict[str, str]  # article 2's figures of real traffic, by the key of our measure
     claims: dict[str, Claim]
 
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from labutils.clients.http import Http, Json, OnToken
+from labutils.clients.http import Http, OnToken
+from labutils.clients.usage import Json
 from labutils.runs.server_facts import ModelInfo, Reply, ServerInfo
 
 

@@ -11,14 +11,13 @@ import requests
 import urllib3
 
 from labutils.clients.address import Address
-from labutils.clients.usage import has_output, numeric_fields, read_reply, record_texts
+from labutils.clients.usage import Json, has_output, numeric_fields, read_reply, record_texts
 from labutils.common.errors import Busy, LabError, Overflow, Refused, ServerGone, Spoiled
 from labutils.runs.server_facts import Fields, Reply
 
 CONNECT_TIMEOUT_S = 10
 LOOKUP_TIMEOUT_S = 30
 _OVERFLOW = re.compile(r"context (length|size|window)|exceed_context|maximum context", re.IGNORECASE)
-Json = dict[str, Any]
 OnToken = Callable[[], None] | None
 
 

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from labutils.clients.http import Json
+from labutils.clients.usage import Json
 
 USUAL_LAYER_BYTES = 4096  # a token's keys and values in one layer of most open models: 8 heads of 128, or 4 of 256
 

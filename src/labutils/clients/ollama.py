@@ -11,8 +11,9 @@ import msgspec
 
 from labutils.clients import model_layers
 from labutils.clients.base import Activity, Client, Rendered
-from labutils.clients.http import Http, Json, OnToken, timed_chat
+from labutils.clients.http import Http, OnToken, timed_chat
 from labutils.clients.openai import openai_chat, usual_limits
+from labutils.clients.usage import Json
 from labutils.common.errors import OtherClient
 from labutils.common.processes import is_alive
 from labutils.runs.server_facts import ModelInfo, Reply, ServerInfo

@@ -5,7 +5,8 @@ import re
 from array import array
 
 from labutils.clients.base import Activity, Client, Rendered
-from labutils.clients.http import Http, Json, OnToken, timed_chat
+from labutils.clients.http import Http, OnToken, timed_chat
+from labutils.clients.usage import Json
 from labutils.common.errors import Overflow, Refused
 from labutils.runs.server_facts import ModelInfo, Reply
 

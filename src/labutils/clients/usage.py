@@ -6,6 +6,8 @@ from typing import Any
 
 from labutils.runs.server_facts import CACHED_FIELDS, Fields, Reply
 
+Json = dict[str, Any]
+
 _PROMPT = ["prompt_eval_count", "usage.prompt_tokens", "usage.input_tokens"]
 _OUTPUT = ["eval_count", "usage.completion_tokens", "usage.output_tokens"]
 # Where a server's `prompt_tokens` or `input_tokens` is missing, or leaves the cached part out.

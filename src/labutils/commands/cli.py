@@ -78,7 +78,15 @@ def _parser() -> argparse.ArgumentParser:
         help="further servers for the visibility notebook",
     )
     add("--traces", type=_existing, metavar="PATH", help="WEKA's Claude Code traces, as a folder or an archive")
-    add("--logs", type=_existing, action="extend", nargs="+", default=[], metavar="FILE", help="usage logs, recordings")
+    add(
+        "--logs",
+        type=_existing,
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="PATH",
+        help="usage logs, agents' log folders or recordings",
+    )
     add("--minutes", type=_between(0.1, 10_000, float), help="time allowed, or time to add to --run (default: 45)")
     add("--tokens", type=_between(256, 1_000_000, int), help="length of the repeated prompt (default: 13220)")
     add("--depth", type=_between(1900, 1_000_000, int), help="length of the deep conversation (default: 130000)")
@@ -124,6 +132,11 @@ def _parser() -> argparse.ArgumentParser:
     audit = command("audit", "explain and price each cache break in recordings, or analyse traces and usage logs")
     add = audit.add_argument
     add("paths", nargs="*", type=_existing, metavar="PATH", help="a file or folder (default: the newest recording)")
+    add(
+        "--my-logs",
+        action="store_true",
+        help="read the logs of Claude Code, Codex, Pi, omp and Qwen Code from their usual folders",
+    )
     add("--json", action="store_true", help="print the result as JSON")
     add("--fail-on-break", action="store_true", help="exit with 1 if there is a break")
     add(

@@ -2,4 +2,5 @@
 
 BLUE, ORANGE, GREEN, RED, PURPLE = "#0173b2", "#de8f05", "#029e73", "#d55e00", "#cc78bc"
 PALE_BLUE = "#b3d5e8"
-PALETTE = [BLUE, RED, GREEN, PURPLE, ORANGE, "#56b4e9", "#ca9161", "#949494", "#fbafe4", "#b8b000"]
+# Green and red come late, since the order of cases says nothing about good and bad.
+PALETTE = [BLUE, PURPLE, ORANGE, GREEN, RED, "#56b4e9", "#ca9161", "#949494", "#fbafe4", "#b8b000"]

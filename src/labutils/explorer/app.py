@@ -105,11 +105,24 @@ def _load_the_rest(*_: Any) -> None:
     gc.freeze()  # or a full collection over all that was imported stalls a click now and then
 
 
+def _without_repeats(problems: list[str]) -> list[str]:
+    """Name together the notebooks that are missing for one reason."""
+    by_reason: dict[str, list[str]] = {}
+    others = []
+    for problem in problems:
+        notebook, is_missing, reason = problem.partition(" is missing. ")
+        if is_missing:
+            by_reason.setdefault(reason, []).append(notebook)
+        else:
+            others.append(problem)
+    return [f"Missing: {', '.join(notebooks)}. {reason}" for reason, notebooks in by_reason.items()] + others
+
+
 def _about(run: OpenRun) -> str:
     manifest = run.saved.manifest
     facts = [f"{label}: {value}" for label, value in run_facts(manifest).items()]
     return (
         paragraphs([run.name], "lab-run")
-        + paragraphs(run.saved.problems, "warning")
+        + paragraphs(_without_repeats(run.saved.problems), "warning")
         + paragraphs([*manifest.cuts, *model_notices(manifest), *facts], "quiet")
     )

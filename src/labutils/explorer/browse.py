@@ -65,6 +65,7 @@ class BrowsePanel(Panel):
 
         self.overlay.disabled, self.log_sweep.disabled = not published_values(grouped, signal), not grouped.swept
         has_values = bool(grouped.samples[signal].notna().any())
+        self.log_values.disabled = not grouped.samples[signal].min() > 0  # zero has no place on such a scale
         about, tables = experiment.about, html_table(for_reading(table), "The samples")
         if has_values:
             look = Look(self.log_values.value, self.log_sweep.value, self.overlay.value)
@@ -84,7 +85,9 @@ class BrowsePanel(Panel):
             if not run.notebooks.keys() <= experiments.keys():
                 experiments = experiments | run.experiments | experiments
         if not experiments:
-            raise LabError("This run has no finished trials. Pick another.")
+            raise LabError(
+                "No notebook of this run has findings, so none of its trials count yet. See the notes on the left."
+            )
         options: dict[str, str] = {}
         for name, experiment in experiments.items():
             options[f"{experiment.title} ({name})" if experiment.title in options else experiment.title] = name

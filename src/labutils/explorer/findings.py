@@ -1,8 +1,11 @@
 """The first tab: the four headlines, every claim, and the evidence for the one that is chosen."""
 
 import base64
+import os
+import shlex
 from collections.abc import Callable
 from html import escape
+from pathlib import Path
 
 import ipywidgets as widgets
 
@@ -15,6 +18,7 @@ from labutils.explorer.panel import Panel, html_rows, html_table, paragraphs, sh
 from labutils.explorer.sample_chart import Look, SampleChart
 from labutils.explorer.widgets import Chart, Choices
 from labutils.reporting.claim_rows import claim_row, what_it_needs
+from labutils.runs import run_folder
 from labutils.runs.findings_files import item_file
 from labutils.runs.records import Group
 from labutils.runs.saved_run import SavedRun
@@ -123,7 +127,8 @@ def _all_claims(run: SavedRun) -> str:
     rows = ["<tr><th>Claim</th><th>Published</th><th>Measured here</th><th>Verdict</th></tr>"]
     for outcome in outcomes:
         row = {name: escape(text) for name, text in claim_row(outcome).items()}
-        cells = [f"<button>{row['statement']}</button>", row["published"], row["measured"], _badge(outcome)]
+        measured = f"{row['measured']}<br><span class='quiet'>{row['measure']}</span>"
+        cells = [f"<button>{row['statement']}</button>", row["published"], measured, _badge(outcome)]
         rows.append(f'<tr data-choice="{outcome.id}"><td>{"</td><td>".join(cells)}</td></tr>')
     tested = sum(outcome.estimate is not None for outcome in outcomes)
     heading = f"<h3>All {len(outcomes)} claims, of which this run tested {tested}</h3>"
@@ -136,6 +141,8 @@ def _verdict(outcome: Outcome, run: SavedRun) -> str:
     theirs = f"Published in article {article}: {row['published']}."
     if not outcome.estimate:
         what, command = what_it_needs(outcome, run)
+        if isinstance(run.folder, Path) and not run_folder.is_reference(run.folder):
+            command = command.replace("data/runs/NAME", shlex.quote(os.path.relpath(run.folder, paths.workspace())))
         text += paragraphs([theirs, f"What it needs: {what}" if command else what])
         return f"{text}<code>{escape(command)}</code>"
     ours = f"{theirs} Here: {row['measured']}. {_measured_on(outcome, run)}"

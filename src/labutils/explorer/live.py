@@ -61,9 +61,13 @@ def _coloured(text: str, answer: Answer) -> str:
     key = (
         f'<p><span class="{kept}">{name}</span>: {share}. <span class="reread">Read</span>: the other {to_read:,}.</p>'
     )
+    parts = (
+        f'<span class="{kept}" style="flex:{answer.reused}"></span><span class="reread" style="flex:{to_read}"></span>'
+    )
     start, rest = html.escape(text[: answer.reused]), html.escape(text[answer.reused :])
     return (
         paragraphs([" ".join(answer.lines)])
         + paragraphs(answer.warnings, "warning")
-        + f'{key}<div class="lab-text"><span class="{kept}">{start}</span><span class="reread">{rest}</span></div>'
+        + f'{key}<div class="lab-share">{parts}</div>'
+        + f'<div class="lab-text"><span class="{kept}">{start}</span><span class="reread">{rest}</span></div>'
     )

@@ -19,6 +19,7 @@ from labutils.explorer.widgets import LABELLED, Chart, set_options
 from labutils.stats import format_seconds
 from labutils.traffic.audit import explanations
 from labutils.traffic.audit.auditor import Audit, Turn, audit
+from labutils.traffic.audit.causes import FIXES
 from labutils.traffic.audit.request_bars import RequestBars, request_bars_of
 from labutils.traffic.record import recordings
 
@@ -44,7 +45,11 @@ class RecordingsPanel(Panel):
     def draw(self) -> None:
         set_options(self.recording, self._files())
         path = self.recording.value
-        found = _audited(path, path.stat().st_mtime_ns)
+        try:
+            found = _audited(path, path.stat().st_mtime_ns)
+        except LabError:
+            set_options(self.which, {"none": (path, None)})
+            raise
         bars = request_bars_of(found.turns)
         # With the path in its value, another recording opens on its own costliest break.
         breaks: dict[str, Any] = {_label(turn): (path, turn.index) for turn in _costliest_first(bars.marked)}
@@ -121,9 +126,16 @@ def _label(turn: Turn) -> str:
 
 
 def _explained(turn: Turn, show_text: bool) -> str:
-    text = paragraphs(line.strip() for line in explanations.break_lines(turn, quote=False))
     if not turn.cause:
-        return text
+        return paragraphs(explanations.break_lines(turn))
+    text = paragraphs(
+        [
+            f"Request {turn.index}, on line {turn.line} of the file, continues request {turn.predecessor} but differs "
+            f"from it at {turn.where}. Of its {turn.prompt_tokens:,} tokens, {turn.uncached_tokens:,} could not come "
+            f"from the cache, and we count {turn.reread_tokens:,} of those as read again.",
+            f"What to do: {FIXES[turn.cause]}",
+        ]
+    )
     if not show_text:
         return text + paragraphs(["Tick “Show prompt text” to see what changed."], "quiet")
     before, after = highlighted(turn.before or "", turn.after or "")

@@ -17,6 +17,7 @@ from labutils.explorer.widgets import Chart
 Trace = dict[str, Any]
 
 MOST_DOTS = 400  # a browser draws more than these too slowly
+TALL = 400
 MOST_MARKS = 25  # on one line; the points between them can still be pointed at
 ARTICLE_1 = "published: article 1, 13,220 tokens, qwen3:4b on an Apple M5"
 _GREY = "#888888"
@@ -67,7 +68,11 @@ class SampleChart:
         ticks = {"tickvals": list(range(len(rows))), "ticktext": list(map(html.escape, rows))}
         data = [*self._rows(rows), *self._run_legend()]
         height = max(300, 130 + len(rows) * (18 if len(self._runs) == 1 else 26))
-        chart.show(html.escape(title), data, height, xaxis=values, yaxis=ticks | {"range": [len(rows) - 0.5, -0.5]})
+        layout = {"xaxis": values, "yaxis": ticks | {"range": [len(rows) - 0.5, -0.5]}}
+        if height > TALL:  # its foot is out of view
+            layout["legend"] = {"orientation": "h", "y": 1, "yanchor": "bottom"}
+            layout["margin"], height = {"l": 10, "r": 10, "t": 100, "b": 10}, height + 40
+        chart.show(html.escape(title), data, height, **layout)
 
     @property
     def key(self) -> str:
@@ -107,7 +112,7 @@ class SampleChart:
         named = list(zip(self.medians.case, self._row_names(self.medians), strict=True))
         theirs = {name: self._published[case][1] for case, name in named if case in self._published}
         if theirs:
-            yield _diamonds(list(theirs.values()), [rows.index(name) for name in theirs], list(theirs.values()))
+            yield _diamonds(list(theirs.values()), [rows.index(name) for name in theirs], theirs)
 
     def _lines(self, swept: str) -> Iterator[Trace]:
         variants = list(self.medians.variant.unique())
@@ -141,7 +146,7 @@ class SampleChart:
             }
         if self._published:
             tokens, values = map(list, zip(*self._published.values(), strict=True))
-            yield _diamonds(tokens, values, values)
+            yield _diamonds(tokens, values, dict(zip(self._published, values, strict=True)))
 
     def _marks(self, medians: pd.DataFrame, name: str) -> Trace:
         details = "median %{customdata[0]:,.5~r} of %{customdata[3]}"
@@ -161,6 +166,7 @@ class SampleChart:
         named = zip(table.run.tolist(), table.variant.tolist(), table.prompt_tokens.tolist(), strict=True)
         return {
             "mode": "markers",
+            "cliponaxis": False,
             "marker": {"color": self._colors[case], "symbol": [self._shapes[run] for run in table.run.tolist()]},
             "legendgroup": html.escape(case),
             "showlegend": False,
@@ -187,7 +193,7 @@ def _shape(index: int) -> str:
     return _SHAPES[index % len(_SHAPES)] + ("-open" if index // len(_SHAPES) % 2 else "")
 
 
-def _diamonds(x: list[Any], y: list[Any], values: list[Any]) -> Trace:
+def _diamonds(x: list[Any], y: list[Any], by_case: dict[str, float]) -> Trace:
     return {
         "x": x,
         "y": y,
@@ -195,8 +201,8 @@ def _diamonds(x: list[Any], y: list[Any], values: list[Any]) -> Trace:
         "name": ARTICLE_1,
         "legendrank": 3_000,
         "marker": {"symbol": "diamond-open", "size": 11, "color": _GREY, "line": {"width": 2}},
-        "customdata": values,
-        "hovertemplate": f"{ARTICLE_1}<br>%{{customdata:,}}<extra></extra>",
+        "text": [html.escape(f"{case}: {value:,}") for case, value in by_case.items()],
+        "hovertemplate": f"{ARTICLE_1}<br>%{{text}}<extra></extra>",
     }
 
 
@@ -206,4 +212,6 @@ def _axis(title: str, values: pd.Series, wants_log: bool) -> dict[str, Any]:
         return axis | {"type": "linear", "rangemode": "tozero"}
     if values.max() > 300 * values.min():
         axis["dtick"] = 1  # a label for each power of ten
+    elif values.max() > 5 * values.min():
+        axis["dtick"] = "D2"  # and for 2 and 5 times that
     return axis | {"type": "log"}

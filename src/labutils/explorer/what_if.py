@@ -1,5 +1,6 @@
 """Sliders over the cost model of the chosen run."""
 
+import html
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -81,11 +82,11 @@ class WhatIfPanel(Panel):
         source = f"Predicted for {model} from the run “{run.name}”, and not measured. Waits are to the first token."
         self.summary.value = (
             paragraphs([_ABOUT.get(self.preset.value, "")])
-            + html_rows(self._rows(turns))
+            + html_rows(self._rows(turns, model))
             + paragraphs([source + self._measured(run)], "quiet")
             + paragraphs([*what_if.remarks(conversation, turns), *_cautions(run, model, cost, turns)], "warning")
         )
-        self._draw_chart(turns)
+        self._draw_chart(turns, model)
 
     def _cost_models(self, run: OpenRun) -> dict[str, CostModel]:
         key = (str(run.saved.folder), len(run.saved.records))
@@ -98,18 +99,26 @@ class WhatIfPanel(Panel):
             raise LabError(f"The run “{run.name}” has too few samples to predict from. Pick a run of the whole study.")
         return self._fits[key]
 
-    def _rows(self, turns: pd.DataFrame) -> list[list[str]]:
+    def _rows(self, turns: pd.DataFrame, model: str) -> list[list[str]]:
         sent, clean_s = turns.prompt_tokens.sum(), turns.clean_predicted_s.sum()
 
         def row(name: str, cached: pd.Series, seconds: float) -> list[str]:
             times = format_quantity(seconds / clean_s, "×")
             return [name, f"{cached.sum() / sent:.1%}", f"{sent - cached.sum():,}", format_seconds(seconds), times]
 
-        rows = [["", "hit rate, expected", "tokens read, expected", "waiting, predicted", "÷ no break, predicted"]]
+        rows = [
+            [
+                f"on {model}",
+                "hit rate, expected",
+                "tokens read, expected",
+                "waiting, predicted",
+                "÷ no break, predicted",
+            ]
+        ]
         if breaks := turns.broken.sum():
             name = f"a break in {breaks:,} of {len(turns):,} turns"
             rows.append(row(name, turns.cached_expected, turns.predicted_s.sum()))
-        rows.append(row(f"no break in {len(turns):,} turns", turns.clean_cached_expected, clean_s))
+        rows.append(row("no break", turns.clean_cached_expected, clean_s))
         if self.preset.value == OPENING:
             column = ["published in article 2", published().claims["prefill-2.7x"].published_text, ""]
             rows = [[*cells, extra] for cells, extra in zip(rows, column, strict=True)]
@@ -123,7 +132,7 @@ class WhatIfPanel(Panel):
         measured = format_quantity(outcome.estimate.value, "×")
         return f" The run measured {measured} for this case, on {model} at {outcome.tokens or 0:,} tokens."
 
-    def _draw_chart(self, turns: pd.DataFrame) -> None:
+    def _draw_chart(self, turns: pd.DataFrame, model: str) -> None:
         unit, unit_s = time_unit(turns.predicted_s.sum())
 
         def line(name: str, seconds: pd.Series, color: str, dash: str) -> dict[str, Any]:
@@ -139,18 +148,26 @@ class WhatIfPanel(Panel):
             }
 
         data = [line("no break, predicted", turns.clean_predicted_s, BLUE, "dash")]
-        title = "Nothing breaks the cache"
+        title = "nothing breaks the cache"
         if turns.broken.any():
             data.insert(0, line("with the breaks, predicted", turns.predicted_s, RED, "solid"))
             extra = format_seconds(turns.predicted_s.sum() - turns.clean_predicted_s.sum())
-            title = f"{'The breaks add' if turns.broken.sum() > 1 else 'The break adds'} {extra} of waiting"
+            title = f"{'the breaks add' if turns.broken.sum() > 1 else 'the break adds'} {extra} of waiting"
         shapes = []
         if turns.extrapolated.any():
             span = {"x0": int(turns.turn[turns.extrapolated].iloc[0]), "x1": len(turns), "y0": 0, "y1": 1}
             look = {"fillcolor": "rgba(128,128,128,0.15)", "line": {"width": 0}, "layer": "below", "showlegend": True}
             shapes.append({"type": "rect", "yref": "paper", "name": "beyond the measured lengths"} | span | look)
         waiting = {"title": {"text": f"total wait ({unit})"}, "rangemode": "tozero"}
-        self.chart.show(title, data, 250, xaxis={"title": {"text": "turn"}}, yaxis=waiting, shapes=shapes, legend={})
+        self.chart.show(
+            html.escape(f"On {model}, {title}"),
+            data,
+            250,
+            xaxis={"title": {"text": "turn"}},
+            yaxis=waiting,
+            shapes=shapes,
+            legend={},
+        )
 
 
 def _cautions(run: OpenRun, model: str, cost: CostModel, turns: pd.DataFrame) -> list[str]:

@@ -46,7 +46,15 @@ class Chart(AnyWidget):
 
     def show(self, title: str, data: list[dict[str, Any]], height: int = 340, **layout: Any) -> None:
         frame = {
-            "title": {"text": title, "x": 0.005, "xref": "container", "font": {"size": 14, "weight": "bold"}},
+            "title": {
+                "text": title,
+                "x": 0.005,
+                "xref": "container",
+                "y": 1,
+                "pad": {"t": 10},
+                "yanchor": "top",
+                "font": {"size": 14, "weight": "bold"},
+            },
             "height": height,
             "margin": {"l": 10, "r": 10, "t": 36, "b": 10},
             "legend": {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom"},

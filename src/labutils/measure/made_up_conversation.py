@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from labutils.clients.http import Json
+from labutils.clients.usage import Json
 from labutils.measure.trial import Trial
 
 NAMES = ("bash", "edit", "read", "write")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from labutils import prompts
-from labutils.clients.http import Json
+from labutils.clients.usage import Json
 from labutils.common.errors import LabError, Spoiled, Swapping, Truncated
 from labutils.runs.conditions import SWAP_LIMIT_BYTES, Conditions, busy_limit
 from labutils.runs.records import Calibration, Sample, Tag

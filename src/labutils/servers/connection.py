@@ -13,8 +13,9 @@ from labutils.clients.address import Address
 from labutils.clients.allowance import Allowance
 from labutils.clients.base import Client, Rendered
 from labutils.clients.detect import client_for
-from labutils.clients.http import Json, OnToken
+from labutils.clients.http import OnToken
 from labutils.clients.ollama import Ollama
+from labutils.clients.usage import Json
 from labutils.common.errors import Busy, LabError, OtherClient, Refused
 from labutils.runs.conditions import SWAP_LIMIT_BYTES
 from labutils.runs.records import Location

@@ -24,7 +24,8 @@ from labutils import prompts
 from labutils.analysis.cost_model import CostModel
 from labutils.clients.address import Address
 from labutils.clients.base import Client
-from labutils.clients.http import Json, OnToken
+from labutils.clients.http import OnToken
+from labutils.clients.usage import Json
 from labutils.common.errors import LabError
 from labutils.measure.notebook.context import PASS_VARIABLE, Context, InStudy
 from labutils.measure.notebook.run import Run

@@ -3,7 +3,7 @@
 import msgspec
 
 from labutils.clients.base import Rendered
-from labutils.clients.http import Json
+from labutils.clients.usage import Json
 from labutils.common.errors import LabError
 from labutils.measure.trial import Trial
 from labutils.runs.records import Sample, Tag

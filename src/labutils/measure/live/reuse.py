@@ -98,8 +98,10 @@ def _by_edit(unchanged: int, scale: _Scale, sample: Sample, calibration: Calibra
         _, low, high = msgspec.structs.replace(cost, a=0, d=0).infer_cached(tokens, sample.reply.prefill_s)
     else:
         _, low, high = cost.infer_cached(tokens, sample.reply.total_s)
-    fits = (low, high) != (0, tokens) and low - ROUGHNESS * tokens <= expected <= high + ROUGHNESS * tokens
-    confirmed = fits and not (seen.busy and expected < tokens / 2)  # other programs can make anything slow
+    fits = low - ROUGHNESS * tokens <= expected <= high + ROUGHNESS * tokens
+    # A time that would fit the opposite too confirms nothing, and other programs can make anything slow.
+    rules_out_the_opposite = low > 0 if expected > tokens / 2 else high < (1 - ROUGHNESS) * tokens and not seen.busy
+    confirmed = fits and rules_out_the_opposite
 
     doubts = []
     if unchanged and not confirmed:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, timezone
 from itertools import pairwise
 
-from labutils.clients.http import Json
+from labutils.clients.usage import Json
 from labutils.traffic.agents.description import Agent
 from labutils.traffic.agents.schema import ScenarioRun
 from labutils.traffic.agents.scripted_model import is_child, is_side_request, turn_of, user_message

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler
 from itertools import count
 from socketserver import ThreadingTCPServer
 
-from labutils.clients.http import Json
+from labutils.clients.usage import Json
 from labutils.traffic.agents.description import Call
 
 CHILD_TASK = "[lab child] Read one file and report on it."

@@ -115,7 +115,9 @@ class Auditor:
         if reply := exchange.reply:
             queued = not reply.prefill_s and (turn.time_s or 0) < self._busy_until
             self._busy_until = max(self._busy_until, (turn.time_s or 0) + reply.total_s)
-            if not (turn.truncated or (previous and previous.failed)):
+            # Anthropic caches no prompt under 1,024 tokens, and then says that it neither read nor wrote any.
+            too_short = turn.prompt_tokens < 1_024 and reply.fields.get("usage.cache_creation_input_tokens") == 0
+            if not (turn.truncated or too_short or (previous and previous.failed)):
                 turn.server_lost = self._misses.spot(turn, use_time=not queued)
         self._with_system[prompt.system], self.turns[request] = request, turn
         return turn
@@ -158,6 +160,7 @@ class Auditor:
 class Audit:
     turns: list[Turn] = field(default_factory=list)
     recordings: list[list[Request]] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)  # of the files, with which some notices begin
     notices: list[str] = field(default_factory=list)
     damaged: bool = False
     layout: str = ASSUMED_LAYOUT
@@ -184,6 +187,7 @@ def audit(files: Iterable[Path]) -> Audit:
             result.turns.append(turn)
             turn.file, turn.line = path.name, line
         result.recordings.append(list(auditor.turns))
+        result.names.append(path.name)
         result.notices += recording.notices
         result.damaged |= recording.damaged
     if not result.turns:

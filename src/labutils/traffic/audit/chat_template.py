@@ -5,7 +5,7 @@ from functools import cached_property
 
 from labutils import prompts
 from labutils.clients.base import Rendered
-from labutils.clients.http import Json
+from labutils.clients.usage import Json
 from labutils.common.errors import Refused
 from labutils.servers.connection import Connection
 from labutils.traffic.audit import causes

@@ -1,6 +1,8 @@
 """Any mix of recordings, hash traces and usage logs, as the one table of turns."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pandas as pd
@@ -9,24 +11,64 @@ from labutils.common import paths
 from labutils.common.errors import LabError
 from labutils.traffic.agents.schema import AGENT_FILE
 from labutils.traffic.audit.auditor import Turn, audit
-from labutils.traffic.logs import traces, turns, usage_log
-from labutils.traffic.record import recordings
+from labutils.traffic.logs import traces, turns
+from labutils.traffic.logs.file_kinds import WHAT_WE_READ, Kind, kind_of, kinds_in_folder
+from labutils.traffic.logs.usage.agent_logs import read_agent_logs
+from labutils.traffic.logs.usage.exports import read_exports
+from labutils.traffic.logs.usage.follow_ups import Notices
 
 
-def recordings_and_tables(given: Iterable[str | Path]) -> tuple[list[Path], list[pd.DataFrame]]:
-    """Return the recordings among them, and the tables of the others, which hold no prompts."""
-    recorded, tables = [], []
-    for path in dict.fromkeys(map(paths.resolve, given)):
+@dataclass
+class Inputs:
+    recorded: list[Path] = field(default_factory=list)
+    tables: list[pd.DataFrame] = field(default_factory=list)  # of all the others, which hold no prompts
+    has_usage: bool = False
+    notices: list[str] = field(default_factory=list)  # these name no file, so a report may print them
+    sources: list[str] = field(default_factory=list)  # what was read and what was not, for the console
+
+
+def read_inputs(given: Iterable[str | Path]) -> Inputs:
+    """Read the traces and usage logs among these files and folders, and list the recordings."""
+    kinds, sources = _kinds_of_all(list(dict.fromkeys(map(paths.resolve, given))))
+    found = Inputs(sources=sources)
+
+    def files(*names: str) -> list[tuple[Path, Kind]]:
+        return [(file, kind) for file, kind in kinds.items() if kind.name in names]
+
+    notices = Notices()
+    notices.count("Files in the folders that are no logs, and were not read", len(files("other")))
+    found.recorded = [file for file, _ in files("recording")]
+    found.tables = [traces.read_traces(file) for file, _ in files("traces")]
+    if exports := [(file, kind.name == "json") for file, kind in files("csv", "json")]:
+        found.tables.append(read_exports(exports, notices))
+    if logs := [(file, kind.detail) for file, kind in files("agent")]:
+        table = read_agent_logs(logs, notices)
+        if table is not None:
+            found.tables.append(table)
+        elif not found.tables:
+            raise LabError(f"These logs of {logs[0][1]} hold no request with a count of tokens.")
+    found.has_usage, found.notices = bool(exports or logs), notices.lines
+    return found
+
+
+def _kinds_of_all(given: list[Path]) -> tuple[dict[Path, Kind], list[str]]:
+    """Return the kind of each file at these paths, and lines that say what is read and what is not."""
+    kinds: dict[Path, Kind] = {}
+    read, not_read = [], []
+    for path in given:
         if not path.exists():
             raise LabError(f"There is no file or folder {path}.")
-        for file in recordings.find(path) or [path]:
-            if usage_log.is_usage_log(file):
-                tables.append(usage_log.read_usage_log(file))
-            elif not file.is_fifo() and traces.is_traces(file):  # a pipe can be read only once
-                tables.append(traces.read_traces(file))
-            else:
-                recorded.append(file)
-    return recorded, tables
+        own = kinds_in_folder(path) if path.is_dir() else {path: kind_of(path)}
+        others = [f"{file} seems to be {kind.detail}." for file, kind in own.items() if kind.name == "other"]
+        if others and not path.is_dir():
+            raise LabError(f"{others[0]} {WHAT_WE_READ}")
+        counts = Counter(kind.detail or "usage" for kind in own.values() if kind.name in ("agent", "csv", "json"))
+        read += [f"Read {count:,} {name} {'log' if count == 1 else 'logs'} at {path}" for name, count in counts.items()]
+        not_read += others[:3] if own else [f"{path} holds no log."]
+        kinds |= own
+    if given and all(kind.name == "other" for kind in kinds.values()):
+        raise LabError(f"{' '.join(not_read)} {WHAT_WE_READ}")
+    return kinds, read + [f"Not read: {line}" for line in not_read]
 
 
 def turns_of_audit(audited: Sequence[Turn]) -> pd.DataFrame:
@@ -41,15 +83,23 @@ def turns_of_audit(audited: Sequence[Turn]) -> pd.DataFrame:
 
 
 def read_turns(given: Iterable[str | Path]) -> pd.DataFrame:
-    """Return logs and recordings of real use as one table of turns. Scripted recordings are refused."""
-    recorded, tables = recordings_and_tables(given)
-    if scripted := [file for file in recorded if any((up / AGENT_FILE).exists() for up in file.parents[:2])]:
+    """Return logs and recordings of real use as one table of turns, and print what was left out of it."""
+    found = read_real_use(given)
+    for notice in found.notices:
+        print(notice)
+    return turns.join_tables(found.tables)
+
+
+def read_real_use(given: Iterable[str | Path]) -> Inputs:
+    """Read the inputs, with the recordings among their tables. Scripted recordings are refused."""
+    found = read_inputs(given)
+    if scripted := [file for file in found.recorded if any((up / AGENT_FILE).exists() for up in file.parents[:2])]:
         raise LabError(
             f"{scripted[0].name} is from `make agents`. A script's breaks say nothing of real use: leave it out."
         )
-    if recorded:
-        found = audit(recorded)
-        if found.damaged:
-            raise LabError(" ".join(found.notices[:3]))
-        tables.append(turns_of_audit(found.turns))
-    return turns.join_tables(tables)
+    if found.recorded:
+        audited = audit(found.recorded)
+        if audited.damaged:
+            raise LabError(" ".join(audited.notices[:3]))
+        found.tables.append(turns_of_audit(audited.turns))
+    return found

@@ -69,9 +69,9 @@ def _terms(turns: pd.DataFrame, conversation: np.ndarray) -> Iterator[dict[str, 
     for name, rows in {"big": big & deep, "append": appended & deep}.items():
         yield {f"{name} wait": turns.wait_s * rows, f"{name} timed": turns.wait_s.notna() & rows}
 
-    length = np.bincount(conversation)
-    short, long = np.quantile(length, [1 / 3, 2 / 3]) if len(length) else (0, 0)
-    for name, third in {"short": length <= short, "long": (length >= long) & (length > short)}.items():
+    length = np.bincount(conversation, turns.conversation.notna())  # 0 for the requests that name none
+    short, long = np.quantile(length[length > 0], [1 / 3, 2 / 3]) if length.any() else (0, 0)
+    for name, third in {"short": (length <= short) & (length > 0), "long": (length >= long) & (length > short)}.items():
         yield {f"{name} cached": cached * third[conversation], f"{name} input": counted * third[conversation]}
 
     tools, effort = (turns[name].to_numpy(bool, na_value=False) for name in ("tools_changed", "effort_changed"))

@@ -12,7 +12,7 @@ COLUMNS = {
     "account": "object",
     "model": "object",
     "time_s": "float64",
-    "predecessor": "Int64",  # a row number; NA for a start
+    "predecessor": "Int64",  # a row number; NA for a start, and for a request with no conversation
     "prompt_tokens": "int64",
     "previous_tokens": "float64",
     "cached_tokens": "float64",  # NaN is unknown, never 0
@@ -61,7 +61,7 @@ def join_tables(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
         return tables[0]
     parts, offset = [], 0
     for number, part in enumerate(tables, 1):
-        names = (f"{number}:" + part.conversation.map(str)).astype(object)
+        names = part.conversation.map(f"{{}}:{number}".format, na_action="ignore").astype(object)
         parts.append(part.assign(conversation=names, predecessor=part.predecessor + offset))
         offset += len(part)
     return pd.concat(parts, ignore_index=True) if parts else turns_table(prompt_tokens=[])

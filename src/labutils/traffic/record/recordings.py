@@ -1,28 +1,25 @@
-"""Recordings on disk: our own, plain lines of requests, and the folder of OLLAMA_DEBUG_LOG_REQUESTS."""
+"""Recordings on disk: our own, plain lines of requests, other tools' captures, and Ollama's log of requests."""
 
 import codecs
-import json
 import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from labutils.common.errors import LabError
 from labutils.common.files import Versioned, append_line
 from labutils.runs.server_facts import Reply
-from labutils.traffic.record.request_formats import TOO_DEEP, Body, Prompt, PromptReader
+from labutils.traffic.record.captures import Capture, is_capture
+from labutils.traffic.record.json_files import MAX_RECORD_BYTES, decode, records
+from labutils.traffic.record.request_formats import Body, Prompt, PromptReader
 
 FORMAT = 1
-MAX_REQUEST_BYTES = 64_000_000
-TOO_LARGE = f"it is over the limit of {MAX_REQUEST_BYTES // 10**6} MB"
 CHAT_ROUTE = re.compile(r"(/api/(chat|generate)|(/v1)?/(chat/completions|completions|responses|messages))/?$")
-
-T = TypeVar("T")
 
 
 class Exchange(Versioned, kw_only=True):
@@ -46,20 +43,6 @@ class Exchange(Versioned, kw_only=True):
         return self.ts
 
 
-def decode(text: bytes, shape: type[T]) -> T:
-    if len(text) > MAX_REQUEST_BYTES:
-        raise ValueError(TOO_LARGE)
-    try:
-        return msgspec.json.decode(text, type=shape)
-    except RecursionError:
-        raise ValueError(TOO_DEEP) from None
-    except msgspec.DecodeError as error:
-        if not re.search("surrogate|hex escape|utf-16", str(error)):
-            raise
-    # Agents in JavaScript cut tool output in the middle of an emoji, and servers accept that.
-    return decode(json.dumps(json.loads(text), ensure_ascii=False).encode(errors="replace"), shape)
-
-
 class Recording:
     """The chat requests of one file or log folder, read one at a time."""
 
@@ -67,11 +50,12 @@ class Recording:
         self.path = path
         self.notices: list[str] = []
         self.damaged = False  # a whole line could not be read
+        self._is_capture: bool | None = None  # unknown until a record has been read
 
     def __iter__(self) -> Iterator[tuple[int, Exchange, Prompt]]:
         """Yield each chat request after its line number or, in a log folder, its place among the files."""
         reader, others = PromptReader(), 0
-        for number, text, body_file in self._bodies() if self.path.is_dir() else self._lines():
+        for number, text, body_file in self._bodies() if self.path.is_dir() else self._records():
             try:
                 exchange = _logged(body_file, text) if body_file else self._exchange(text)
                 if exchange.request is None and exchange.path is None:
@@ -92,32 +76,37 @@ class Recording:
             self.notices.append(f"{self.path.name}: {others} requests hold no prompt, and are left out.")
 
     def _exchange(self, text: bytes) -> Exchange:
+        if self._is_capture or (self._is_capture is None and is_capture(text)):
+            self._is_capture = True
+            return _captured(decode(text, Capture))
         try:
             exchange = decode(text, Exchange)
         except msgspec.ValidationError:
             decode(text, Versioned).check(self.path, FORMAT)
             raise
         exchange.check(self.path, FORMAT)
+        self._is_capture = False
         return exchange
 
-    def _lines(self) -> Iterator[tuple[int, bytes, None]]:
-        with self.path.open("rb", buffering=2**20) as file:
-            for number, text in enumerate(iter(lambda: file.readline(MAX_REQUEST_BYTES + 1), b""), 1):
-                rest = text
-                while len(rest) > MAX_REQUEST_BYTES and not rest.endswith(b"\n"):
-                    rest = file.readline(MAX_REQUEST_BYTES + 1)
-                text = text.removeprefix(codecs.BOM_UTF8)
-                if text and not text.isspace():
-                    yield number, text, None
+    def _records(self) -> Iterator[tuple[int, bytes, None]]:
+        return ((number, text, None) for number, text in records(self.path))
 
     def _bodies(self) -> Iterator[tuple[int, bytes, Path]]:
         for number, file in enumerate(sorted(self.path.glob("*_body.json")), 1):
             with file.open("rb") as body:
-                yield number, body.read(MAX_REQUEST_BYTES + 1).removeprefix(codecs.BOM_UTF8), file
+                yield number, body.read(MAX_RECORD_BYTES + 1).removeprefix(codecs.BOM_UTF8), file
 
 
 def _logged(file: Path, text: bytes) -> Exchange:
     return Exchange(ts=file.name.partition("-")[0], request=decode(text, Body))
+
+
+def _captured(capture: Capture) -> Exchange:
+    exchange = Exchange(ts=capture.ts, path=capture.path, headers=capture.headers, status=capture.status)
+    exchange.complete = capture.status is not None
+    if CHAT_ROUTE.search(capture.path) and capture.body != b"null":
+        exchange.request, exchange.reply = decode(capture.body, Body), capture.reply
+    return exchange
 
 
 def find(path: Path) -> list[Path]:
@@ -160,4 +149,4 @@ SUMMARY_HEADER = re.compile(r"compact")
 
 
 def is_recording(path: Path) -> bool:
-    return (path.suffix == ".jsonl" and path.is_file()) or any(path.glob("*_body.json"))
+    return (path.suffix in (".jsonl", ".har") and path.is_file()) or any(path.glob("*_body.json"))

@@ -6,8 +6,7 @@ from contextlib import suppress
 
 import msgspec
 
-from labutils.clients.http import Json
-from labutils.clients.usage import has_output, numeric_fields, read_reply, record_texts
+from labutils.clients.usage import Json, has_output, numeric_fields, read_reply, record_texts
 from labutils.runs.server_facts import Fields, Reply
 
 Chunks = list[tuple[float, bytes]]  # seconds since the request, and what arrived then

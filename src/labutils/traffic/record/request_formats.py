@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Raw
 
-from labutils.clients.http import Json
+from labutils.clients.usage import Json
 
 MAX_NESTING = 100
 TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING}"

@@ -1,0 +1,1 @@
+"""Usage logs, which count each request's tokens: the agents' own, and the exports of providers and gateways."""
