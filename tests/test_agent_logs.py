@@ -65,7 +65,20 @@ def test_a_resumed_log_repeats_nothing_and_goes_on_where_the_first_ended(tmp_pat
     write(tmp_path / f"{order[1]}.jsonl", [*first, *claude_code([(940, 8_000, 7_000, "")], name="resumed")])
     found = read_inputs([tmp_path])
     assert counts(found.tables[0]) == [*SENT, (8_000, 7_000)] and found.tables[0].predecessor.iloc[-1] == 5
-    assert "as a resumed conversation does: 6" in found.notices[0]
+    assert "forked conversation does: 6" in found.notices[0]
+
+
+@pytest.mark.parametrize(("order", "old"), [("ab", False), ("ab", True), ("ba", True)])
+def test_a_fork_of_codex_counts_what_it_copied_once_and_a_twin_counts_again(tmp_path, order, old):
+    fork = list(
+        codex([(seconds + 5_000, *rest) for seconds, *rest in STORY] + [(6_000, 8_000, 7_000, "")], "fork", old=True)
+    )
+    fork[0]["payload"]["forked_from_id"] = "parent"
+    parent = write(tmp_path / f"{order[0]}.jsonl", codex(name="parent", old=old))
+    table = read_turns([write(tmp_path / f"{order[1]}.jsonl", fork).parent])
+    assert counts(table) == [*SENT, (8_000, 7_000)] and table.time_s[0] == 1_790_000_000
+    twin = write(tmp_path / "twin.jsonl", codex(name="twin", old=old))
+    assert counts(read_turns([parent, twin])) == SENT * 2
 
 
 @pytest.mark.parametrize("is_named", [False, True])
@@ -192,7 +205,7 @@ def test_a_bad_log_stops_a_study_at_its_start_and_is_never_quoted(tmp_path):
 
 
 @given(
-    st.text("abcdefghijklmnopqrstuvwxyz", min_size=12),
+    st.text("abcdefghijklmnopqrstuvwxyz", min_size=12) | st.integers(300_000, 9_999_999).map(str),
     st.sampled_from(["{}", "gpt-4o-{}", "ft:gpt-4o:{}", "{}/qwen3", "pi {}", "pi@{}"]),
 )
 def test_no_unknown_word_of_a_name_is_published(secret, layout):
@@ -257,6 +270,16 @@ def test_a_prompt_too_short_for_anthropic_to_cache_is_no_loss_by_the_server(tmp_
         for record in records:
             record["response"]["body"]["usage"] |= {"input_tokens": tokens, "cache_creation_input_tokens": 0}
         assert bool(audit([write(tmp_path / "a.jsonl", records)]).turns[1].server_lost) == is_lost
+
+
+def test_each_request_on_one_websocket_is_audited(tmp_path):
+    sent = [talks.as_responses(request)[1] | {"type": "response.create"} for request in talks.conversation(1)]
+    done = [
+        {"type": "response.completed", "response": {"usage": {"input_tokens": 2_000 + n}}} for n in range(len(sent))
+    ]
+    request = {"method": "WEBSOCKET", "path": "/v1/responses", "body": sent[-1], "ws_events": sent}
+    file = write(tmp_path / "a.jsonl", [{"request": request, "response": {"status": 101, "ws_events": done}}])
+    assert [turn.prompt_tokens for turn in audit([file]).turns] == [2_000, 2_001]
 
 
 def test_a_capture_that_is_cut_off_is_called_that(tmp_path):

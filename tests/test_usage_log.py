@@ -77,6 +77,10 @@ SPELLINGS = {
     "JavaScript's dates": csv(
         LOG.assign(time=LOG.time + pd.Timedelta(hours=9)), date_format="%a %b %d %Y %H:%M:%S GMT+0900 (JST)"
     ),
+    "Go's dates": csv(date_format="%Y-%m-%d %H:%M:%S +0000 UTC"),
+    "Apache's dates": csv(date_format="%d/%b/%Y:%H:%M:%S +0000"),
+    "Kibana's dates": csv(date_format="%b %d, %Y @ %H:%M:%S.000"),
+    "two files end to end": csv(LOG[:95]) + csv(LOG[95:]),
     "a JSON array": LOG.to_json(orient="records", indent=2, date_format="iso"),
     "an API's list": '{"data": ' + LOG.to_json(orient="records", date_format="iso") + "}",
     "Anthropic's names": csv(
@@ -159,6 +163,8 @@ DEBRIS = {
     "failed requests": ({"a.csv": with_failures(prompt_tokens=0, cached_tokens=0)}, "had no tokens.*: 30"),
     "failed with no counts": ({"a.csv": with_failures(prompt_tokens="", cached_tokens="")}, "had no tokens.*: 30"),
     "failed with a status": ({"a.csv": with_failures(cached_tokens=0, status="429")}, "status of a failed request: 30"),
+    "timed out": ({"a.csv": with_failures(cached_tokens=0, status="Timeout")}, "status of a failed request: 30"),
+    "rotation by date": ({"a.csv": csv(LOG[95:]), "a.csv-20261012.gz": csv(LOG[:95])}, "joined: 1"),
     "overlapping exports": ({"a.csv": csv(LOG[:120]), "b.csv": csv(LOG[80:], sep=";")}, "repeated another row.*: 40"),
     "rotation": ({"a.csv": csv(LOG[95:]), "a.csv.1.gz": csv(LOG[:95])}, "joined: 1"),
     "blank on a miss": ({"a.csv": csv(LOG.replace({"cached_tokens": {0: ""}}))}, "read as misses"),
@@ -253,6 +259,14 @@ def test_threads_keep_accounts_and_models_apart(read):
 def test_rounding_to_blocks_is_not_a_break(read, block):
     log, broke = logs.planted(20, block=block)
     assert ((read(csv(log)).outcome == "break") == broke).all() and broke.sum() > 20
+
+
+@pytest.mark.parametrize("step", [512, 1024])
+def test_steps_that_count_from_an_offset_are_not_breaks(read, step):
+    log, broke = logs.planted(20, block=1)
+    offset = 128 * (pd.factorize(log.conversation)[0] % 4)
+    log["cached_tokens"] = ((log.cached_tokens - offset - 100) // step * step + offset).clip(lower=0)
+    assert ((read(csv(log)).outcome == "break") == broke).all()
 
 
 def test_round_prompts_are_not_taken_for_blocks(read):

@@ -82,7 +82,7 @@
 } else if it.kind == "bullets" {
   list(spacing: 0.65em, ..it.entries.map(spans))
 } else if it.kind == "command" {
-  block(width: 100%, inset: 5pt, fill: luma(243), sticky: true, raw(it.text))
+  block(width: 100%, inset: 5pt, fill: luma(243), sticky: true, par(justify: false, raw(it.text)))
 } else if it.kind == "callout" {
   let color = colors.at(it.tone)
   block(width: 100%, inset: 6pt, fill: color.lighten(90%), stroke: (left: 2.5pt + color), {

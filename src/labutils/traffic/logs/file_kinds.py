@@ -11,7 +11,8 @@ from labutils.traffic.logs.usage.agent_formats import agent_of
 from labutils.traffic.record import json_files
 
 FIRST_RECORDS = 50
-_SUFFIXES = re.compile(r"\.(jsonl|ndjson|json|har|csv|tsv)(\.\d+)?(\.gz)?$", re.IGNORECASE)  # .1 is from rotation
+# Rotation adds a number or a date.
+_SUFFIXES = re.compile(r"\.(jsonl|ndjson|json|har|csv|tsv)([._-][\d_T-]+)?(\.gz)?$", re.IGNORECASE)
 WHAT_WE_READ = (
     "We read our recordings; HAR, claude-trace and claude-tap captures; the logs of Claude Code, Codex, Pi, omp "
     "and Qwen Code; tables of token counts as CSV, TSV or JSON; and hash traces. All but traces may be gzipped."

@@ -30,9 +30,8 @@ _VARIANTS = (
     "opus|sonnet|haiku|codex|mini|nano|micro|small|medium|large|max|pro|plus|flash|lite|air|fast|turbo|oss|chat|code|coder"
     "|instruct|reasoner|thinking|next|preview|latest|cloud|free"
 )
-_MODEL = re.compile(
-    rf"(?<![a-z])({_FAMILIES})(?![a-z])[\d.]{{0,4}}([-_:. ]({_VARIANTS}|[a-z]?\d{{1,8}}[a-z]?)(?![a-z\d]))*"
-)
+_VERSION = r"[a-z]?\d{1,3}[a-z]?|(20)?2\d[01]\d([0-3]\d)?|202\d"  # a size, a version or a date
+_MODEL = re.compile(rf"(?<![a-z])({_FAMILIES})(?![a-z])[\d.]{{0,4}}([-_:. ]({_VARIANTS}|{_VERSION})(?![a-z\d]))*")
 
 
 def program_name(client: str) -> str:

@@ -32,6 +32,7 @@ class _Request(Struct, rename={"post_data": "postData"}):
     headers: dict[str, Any] | list[_Header] = {}
     body: Raw = _NOTHING
     post_data: _Content | None = None
+    ws_events: list[Raw] = []
 
 
 class _Response(Struct):
@@ -86,6 +87,24 @@ class Capture(Struct, rename={"started": "startedDateTime"}):
         else:
             text = b"\n".join(msgspec.json.format(each, indent=0) for each in response.ws_events or [response.body])
         return read_chunks([(0.0, text)])
+
+    def exchanges(self) -> list[tuple[bytes, Reply | None]]:
+        """Return each request's body with its reply. One WebSocket can carry several."""
+        sent = _of_type("response.create", self.request.ws_events)
+        if not sent:
+            return [(self.body, self.reply)]
+        completed = _of_type("response.completed", self.response.ws_events if self.response else [])
+        replies = [read_chunks([(0.0, event)]) for event in completed]
+        # If one has no reply, we cannot tell which.
+        return list(zip(sent, replies if len(replies) == len(sent) else [None] * len(sent), strict=True))
+
+
+class _Event(Struct):
+    type: Any = None
+
+
+def _of_type(kind: str, events: list[Raw]) -> list[bytes]:
+    return [bytes(event) for event in events if decode(bytes(event), _Event).type == kind]
 
 
 def is_capture(record: bytes) -> bool:

@@ -57,25 +57,23 @@ class Recording:
         reader, others = PromptReader(), 0
         for number, text, body_file in self._bodies() if self.path.is_dir() else self._records():
             try:
-                exchange = _logged(body_file, text) if body_file else self._exchange(text)
-                if exchange.request is None and exchange.path is None:
-                    raise ValueError("it has no `request`")
-                is_chat = exchange.path is None or CHAT_ROUTE.search(exchange.path.partition("?")[0])
-                prompt = reader.read(exchange.request) if is_chat and exchange.request else None
+                exchanges = [_logged(body_file, text)] if body_file else self._exchanges(text)
+                prompts = [_prompt_of(exchange, reader) for exchange in exchanges]
             except ValueError as error:  # msgspec's errors too
                 place = f"{self.path.name}, {body_file.name if body_file else f'line {number}'}"
                 cut_off = "truncated" in str(error) and not text.endswith(b"\n")
                 self.damaged |= not cut_off
                 self.notices.append(f"{place} is left out: {'it is cut off' if cut_off else error}.")
                 continue
-            if prompt:
-                yield number, exchange, prompt
-            else:
-                others += 1
+            for exchange, prompt in zip(exchanges, prompts, strict=True):
+                if prompt:
+                    yield number, exchange, prompt
+                else:
+                    others += 1
         if others:
             self.notices.append(f"{self.path.name}: {others} requests hold no prompt, and are left out.")
 
-    def _exchange(self, text: bytes) -> Exchange:
+    def _exchanges(self, text: bytes) -> list[Exchange]:
         if self._is_capture or (self._is_capture is None and is_capture(text)):
             self._is_capture = True
             return _captured(decode(text, Capture))
@@ -86,7 +84,7 @@ class Recording:
             raise
         exchange.check(self.path, FORMAT)
         self._is_capture = False
-        return exchange
+        return [exchange]
 
     def _records(self) -> Iterator[tuple[int, bytes, None]]:
         return ((number, text, None) for number, text in records(self.path))
@@ -101,12 +99,22 @@ def _logged(file: Path, text: bytes) -> Exchange:
     return Exchange(ts=file.name.partition("-")[0], request=decode(text, Body))
 
 
-def _captured(capture: Capture) -> Exchange:
-    exchange = Exchange(ts=capture.ts, path=capture.path, headers=capture.headers, status=capture.status)
-    exchange.complete = capture.status is not None
-    if CHAT_ROUTE.search(capture.path) and capture.body != b"null":
-        exchange.request, exchange.reply = decode(capture.body, Body), capture.reply
-    return exchange
+def _captured(capture: Capture) -> list[Exchange]:
+    bare = Exchange(ts=capture.ts, path=capture.path, headers=capture.headers, status=capture.status)
+    bare.complete = capture.status is not None
+    if not CHAT_ROUTE.search(capture.path):
+        return [bare]
+    return [
+        bare if body == b"null" else msgspec.structs.replace(bare, request=decode(body, Body), reply=reply)
+        for body, reply in capture.exchanges()
+    ]
+
+
+def _prompt_of(exchange: Exchange, reader: PromptReader) -> Prompt | None:
+    if exchange.request is None and exchange.path is None:
+        raise ValueError("it has no `request`")
+    is_chat = exchange.path is None or CHAT_ROUTE.search(exchange.path.partition("?")[0])
+    return reader.read(exchange.request) if is_chat and exchange.request else None
 
 
 def find(path: Path) -> list[Path]:

@@ -21,6 +21,7 @@ from labutils.traffic.logs.usage.follow_ups import CUT_OFF, NO_TOKENS, Notices, 
 from labutils.traffic.record import json_files
 
 CHUNK_BYTES = 2**18
+_NUMBERS = (int, float)
 MAIN = ""  # the thread that is not a sub-agent's
 
 
@@ -88,6 +89,7 @@ class _AgentLogs:
         self._notices = notices
         self._rows: dict[int, int] = {}  # by the hash of each reply's id
         self._without_tokens: set[int] = set()
+        self._from_forks: set[int] = set()  # rows
 
     def read(self, path: Path, agent: str) -> None:
         readers, chain = _readers(agent), formats().agents[agent].sidechain
@@ -113,7 +115,9 @@ class _AgentLogs:
                     self._notices.left_out(rule.left_out, 1)
                 else:
                     reader.update(file.state, values)
-        self._notices.left_out("repeated a reply of another log, as a resumed conversation does", len(file.repeated))
+        self._notices.left_out(
+            "repeated a reply of another log, as a resumed or forked conversation does", len(file.repeated)
+        )
 
     def _take(self, values: tuple[Any, ...], reader: _Reader, file: _File, thread: _Thread, name: str) -> None:
         """Add the line's request, unless it has no tokens or is known already."""
@@ -123,16 +127,19 @@ class _AgentLogs:
         elif (identity, counts) == thread.last_line:
             return
         thread.last_line = identity, counts
-        key = hash((file.agent, str(identity), reader.rule.id_is_local and state["conversation"]))
-        prompt = sum([count for count in counts if type(count) is int])
+        key = hash((file.agent, str(identity)))
+        if reader.rule.id_is_local and self._is_unrelated(key, state):
+            key = hash((key, state["conversation"]))
+        prompt = int(sum([count for count in counts if type(count) in _NUMBERS]))
         if prompt <= 0:
             self._without_tokens.add(key)
             return
         cached, written, reason = values[:3]
-        cached = min(cached, prompt) if type(cached) is int else math.nan
+        cached = min(cached, prompt) if type(cached) in _NUMBERS else math.nan
         if reader.rule.echo and thread.last >= 0:
             last = self.requests[thread.last]
             if last.prompt_tokens == prompt and not abs(last.cached_tokens - cached) > 0:
+                self._rows.setdefault(key, thread.last)  # a fork may copy only this line
                 return
 
         row = self._rows.setdefault(key, len(self.requests))
@@ -151,12 +158,27 @@ class _AgentLogs:
                 before=thread.last,
             )
             self.requests.append(request)
+            if "fork" in state:
+                self._from_forks.add(row)
         elif row >= file.first_row:  # a reply's last line has its final counts
             self.requests[row].prompt_tokens, self.requests[row].cached_tokens = prompt, cached
             return
         else:
             file.repeated.add(row)
+            if row in self._from_forks and "fork" not in state:  # a fork's copy has the time of the copying
+                reader.update(state, values)
+                self.requests[row].conversation, self.requests[row].time_s = (
+                    state["conversation"],
+                    _seconds(state.get("time")),
+                )
         thread.last, thread.event = row, None
+
+    def _is_unrelated(self, key: int, state: dict[str, Any]) -> bool:
+        """Return whether the known request with this key is another conversation's, and neither is a fork."""
+        row = self._rows.get(key)
+        if row is None or "fork" in state or row in self._from_forks:
+            return False
+        return self.requests[row].conversation != state["conversation"]
 
     def _chunks(self, path: Path, agent: str) -> Iterator[list[Any]]:
         shape = line_type(agent)

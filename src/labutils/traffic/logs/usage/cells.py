@@ -36,8 +36,8 @@ HEADERS = {
     "model": "model model_name model_id model_permaslug",
     "tool count": "tool_count tools_count num_tools n_tools tools",
     "effort": "effort reasoning_effort",
-    "wait_s": "ttft_s ttft_seconds ttft_sec time_to_first_token_s wait_s ttft time_to_first_token",
-    "wait_ms": "ttft_ms time_to_first_token_ms",
+    "wait (s)": "ttft_s ttft_seconds ttft_sec time_to_first_token_s wait_s ttft time_to_first_token",
+    "wait (ms)": "ttft_ms time_to_first_token_ms",
     "joules": "joules energy_joules energy_j",
 }
 PROMPT_COLUMNS = ("prompt tokens", "input tokens", "uncached tokens")
@@ -152,6 +152,8 @@ def csv_cells(path: Path) -> Cells:
         raise LabError("a quoted cell never ends. Export the log again.") from None
     table.index += above + 1
     table = table.iloc[1:].set_axis(table.iloc[0].tolist(), axis="columns")
+    known = max(places[0] for places in matched(header).values())
+    table = table[table.iloc[:, known] != table.columns[known]]  # files that were joined each bring their header
     last_line = re.split(rb"[\r\n]", content[-100_000:])[-1].decode(errors="replace")
     is_cut = len(table) > 1 and _is_cut_off(last_line, separator, table)
     return Cells(known_columns(table.iloc[:-1] if is_cut else table), separator == ",", cut_off=int(is_cut))

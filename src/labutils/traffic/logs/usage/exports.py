@@ -13,7 +13,7 @@ from labutils.traffic.logs.usage.cells import HEADERS, PROMPT_COLUMNS, Cells, cs
 from labutils.traffic.logs.usage.follow_ups import CUT_OFF, NO_TOKENS, Notices, turns_of_usage
 from labutils.traffic.logs.usage.spellings import refuse
 
-_FAILED = r"[45]\d\d(\.0)?|error|fail(ed|ure)?"
+_FAILED = r"^[45]\d\d\b|err|fail|timed?.?out|cancel|abort|limit|denied|reject"
 _NO_NAME = {*spellings.UNKNOWN, "unknown", "0" * 8 + "-0000" * 3 + "-" + "0" * 12}
 _THREAD = ["conversation", "account", "model"]  # two accounts may use one id, and a cache belongs to one model
 _OTHER_TIMES = ["second_time_s", "third_time_s"]  # with day, month and year in another order
@@ -42,10 +42,11 @@ def read_exports(files: Sequence[tuple[Path, bool]], notices: Notices) -> pd.Dat
                 f"{files[first.file][0]}: row {first.row}, time: day and month could be either way round, and that "
                 "reorders a conversation. Write dates as 2026-10-31."
             )
-    if unlinked := rows.conversation.isna().sum():
-        notices.add(f"Requests that name no conversation count only towards the totals: {unlinked:,} of {len(rows):,}.")
-    if joined := rows.conversation[(before >= 0) & (rows.file.to_numpy()[before] != rows.file)].nunique():
-        notices.add(f"Conversations with one id in several files were joined: {joined:,}.")
+    notices.count(
+        "Requests that name no conversation, and so count only towards the totals", rows.conversation.isna().sum()
+    )
+    joined = rows.conversation[(before >= 0) & (rows.file.to_numpy()[before] != rows.file)]
+    notices.count("Conversations with one id in several files, which were joined", joined.nunique())
     rows["cached_tokens"] = _with_blanks_explained(rows, before, notices)
     return turns_of_usage(rows, before)
 
@@ -69,7 +70,8 @@ def _rows(cells: Cells, notices: Notices) -> pd.DataFrame:
             raise LabError(f"no column gives the {name}. Name it one of: {', '.join(HEADERS[name].split()[:3])}.")
 
     prompt, cached = _token_counts(cells)
-    failed = _words(table, "status", fold=True).fillna("").str.fullmatch(_FAILED).to_numpy()
+    failed = _words(table, "status", fold=True).fillna("").str.contains(_FAILED).to_numpy()
+    failed = failed & ~(cached > 0)  # one that got as far as a hit is evidence like any other
     empty = (prompt == 0) | (np.isnan(prompt) & ~(cached > 0))
     notices.left_out("had the status of a failed request", failed.sum())
     notices.left_out(NO_TOKENS, (empty & ~failed).sum())
@@ -91,7 +93,7 @@ def _rows(cells: Cells, notices: Notices) -> pd.DataFrame:
         rows.conversation.isin([name for name in names if name.lower() in _NO_NAME])
     )
     rows["effort"], rows["tool_count"] = _words(table, "effort", fold=True), _numbers(cells, "tool count", whole=True)
-    rows["wait_s"] = _numbers(cells, "wait_s") if "wait_s" in table else _numbers(cells, "wait_ms") / 1000
+    rows["wait_s"] = _numbers(cells, "wait (s)") if "wait (s)" in table else _numbers(cells, "wait (ms)") / 1000
     rows["joules"] = _numbers(cells, "joules")
     times = (
         spellings.read_times(table.time, cells.point_is_usual)
@@ -170,6 +172,10 @@ def _with_blanks_explained(rows: pd.DataFrame, before: np.ndarray, notices: Noti
     if not (cached > 0).any() and len(rows) > 1:
         notices.not_reported(len(rows))
         return cached * np.nan
+    notices.count(
+        "Models with 0 cached tokens in every row. Either they cache nothing, or their provider gives no count",
+        (cached.groupby(rows.model).max() == 0).sum(),
+    )
     is_start = (before < 0) & rows.conversation.notna()
     for members in rows.groupby(["file", "model"], dropna=False).indices.values():
         own, starts = cached.iloc[members], is_start.iloc[members]

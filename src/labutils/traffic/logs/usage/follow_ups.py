@@ -10,6 +10,7 @@ from labutils.traffic.logs import turns
 from labutils.traffic.logs.names import program_name
 
 ROUNDING_TOKENS = 128  # providers cache whole blocks, so even a pure append re-reads up to one
+ENOUGH_COUNTS = 8  # to tell the size of a block
 IDLE_S = 300  # Anthropic's cache and Ollama's model both last five minutes by default
 NO_TOKENS = "had no tokens, like a request that failed or was aborted"
 CUT_OFF = "ended the file and seemed cut off"
@@ -20,10 +21,6 @@ class Notices:
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
-        self._others: list[str] = []
-
-    def add(self, sentence: str) -> None:
-        self._others.append(sentence)
 
     def count(self, what: str, count: Any) -> None:
         self._counts[what] += int(count)
@@ -45,22 +42,45 @@ class Notices:
             what, stop, rest = text.partition(". ")
             if count:
                 counted.append(f"{what}: {count:,}. {rest}." if stop else f"{what}: {count:,}.")
-        return counted + self._others
+        return counted
 
 
 def _block(cached: np.ndarray, prompt: np.ndarray) -> int:
     """Return the step in which a model's cached counts move, if there are enough to tell and its prompts do not."""
     counts = pd.unique(cached[cached > 0]).astype(int)
     step = int(np.gcd.reduce(counts))
-    return step if len(counts) >= 8 and np.mean(prompt % step > 0) > 0.5 else 1
+    return step if len(counts) >= ENOUGH_COUNTS and np.mean(prompt % step > 0) > 0.5 else 1
+
+
+def _allowance(rows: pd.DataFrame, before: np.ndarray) -> np.ndarray:
+    """Return for each request the tokens that rounding to the provider's blocks can leave uncached."""
+    prompt, cached = rows.prompt_tokens.to_numpy(), rows.cached_tokens.to_numpy(float)
+    model, conversation = (pd.factorize(rows[name], use_na_sentinel=False)[0] for name in ("model", "conversation"))
+    allowance = np.full(len(rows), ROUNDING_TOKENS)
+    for members in rows.groupby(model).indices.values():
+        allowance[members] = max(ROUNDING_TOKENS, _block(cached[members], prompt[members]))
+
+    # OpenAI's newer models count their steps from a place that differs between conversations.
+    moves = (before >= 0) & (cached > cached[before]) & (cached[before] > 0)
+
+    def share(happened: np.ndarray, group: np.ndarray) -> np.ndarray:
+        seen = np.bincount(group, moves)
+        return np.where(seen >= ENOUGH_COUNTS, np.bincount(group, moves & happened) / np.maximum(seen, 1), np.nan)[
+            group
+        ]
+
+    for step in (256, 512, 1_024, 2_048):
+        in_step = ((cached - cached[before]) % step == 0) & (prompt % step > 0)
+        own = share(in_step, conversation)
+        fits = np.where(np.isnan(own), share(in_step, model), own) >= 0.7
+        allowance[fits] = np.maximum(allowance[fits], step + ROUNDING_TOKENS)
+    return allowance
 
 
 def turns_of_usage(rows: pd.DataFrame, before: np.ndarray) -> pd.DataFrame:
     """Return the table of turns. `before` has each row's predecessor, or -1. `logged` is an agent's own reason."""
     prompt, cached = rows.prompt_tokens.to_numpy(), rows.cached_tokens.to_numpy(float)
-    allowance = np.full(len(rows), ROUNDING_TOKENS)
-    for members in rows.groupby("model", dropna=False).indices.values():
-        allowance[members] = max(ROUNDING_TOKENS, _block(cached[members], prompt[members]))
+    allowance = _allowance(rows, before)
     lost = np.minimum(prompt[before], prompt) - cached
     unlinked = rows.conversation.isna().to_numpy()
     kind = np.select([unlinked, before < 0, np.isnan(cached), prompt[before] - cached <= allowance], [1, 0, 1, 2], 3)

@@ -16,6 +16,8 @@ from labutils.common.errors import LabError
 
 UNKNOWN = {"", "-", "–", "—", "na", "n/a", "#n/a", "nan", "null", "(null)", "none", "nil", "undefined", "\\n"}
 _GAPS = " '\u2019\u00a0\u202f\u2009"  # between thousands, wherever the decimal mark is
+# Japanese; JavaScript's GMT+9, which pandas takes for nine hours behind; a zone's name after its offset; Apache; Kibana
+_STRANGE_TO_PANDAS = r"[年日]|(?:GMT|UTC)(?=[+-])|\(.*\)|(?<=[+-]\d{4}) [A-Z]+$|(?<=/\d{4}):| @ "
 _DAY_OR_MONTH_FIRST = r"(?<![\d./-])(\d\d?)([./-]) ?(\d\d?)\2 ?(\d{4}|\d\d)(?![\d:])"
 
 
@@ -107,20 +109,18 @@ def read_times(column: pd.Series, point_is_usual: bool) -> list[np.ndarray]:
 
     The reading that spans the least time comes first.
     """
-    first = str(column.iloc[0]).strip()
+    codes, cells = _distinct(column)
+    if (empty := cells.str.lower().isin(UNKNOWN).to_numpy()[codes]).any():
+        refuse(column, empty, "it is empty, but every request needs a time. Fill it in, or delete the row.")
+    first = cells[0]
     if re.fullmatch(rf"[\d.,{_GAPS}]+", first) and not re.search(r"\.\s?\d\d?\.", first):
         values = read_numbers(column, whole=False, point_is_usual=point_is_usual)
-        if np.isnan(values).any():
-            refuse(
-                column, np.isnan(values), "it is empty, but every request needs a time. Fill it in, or delete the row."
-            )
         if values.min() > 36_526 and values.max() < 73_050:  # a spreadsheet's days, from 2000 to 2100
             return [(values - 25_569) * 86_400]
         return [values / 1000 ** int(np.searchsorted([1e11, 1e14, 1e17], values.max()))]  # also ms, µs or ns
-    codes, cells = _distinct(column)
-    if re.search(r"[年(]|(GMT|UTC)[+-]", first):  # pandas knows no Japanese, and reads GMT+9 as nine hours behind
-        cells = cells.str.replace("[年月]", "-", regex=True).str.replace(
-            r"日|(GMT|UTC)(?=[+-])|\(.*\)", " ", regex=True
+    if re.search(_STRANGE_TO_PANDAS, first):
+        cells = (
+            cells.str.replace("[年月]", "-", regex=True).str.replace(_STRANGE_TO_PANDAS, " ", regex=True).str.strip()
         )
     if re.match(r"\d{4}", first) or not re.search(_DAY_OR_MONTH_FIRST, first):
         spellings = [cells]
