@@ -54,7 +54,8 @@ def test_each_reply_counts_once_and_each_break_has_its_reason(tmp_path, agent):
     assert counts(table) == SENT and set(table.client) == {agent.removeprefix("an older ")}
     assert table.outcome.tolist() == ["start", "append", "break", "break", "break", "append"]
     assert table.cause.dropna().tolist() == ["idle", "compaction", "model change"]
-    assert len(found.notices) == 1 and "had no tokens" in found.notices[0]
+    # To an older Codex, a request with no tokens is only its last count again.
+    assert ["had no tokens" in notice for notice in found.notices] == [True] * (agent in AGENTS)
     assert breakdowns.costliest_breaks(table).iloc[0][["reread_tokens", "pause_s"]].tolist() == [11_000, 890]
 
 
@@ -93,6 +94,15 @@ def test_sub_agents_that_run_at_once_are_conversations_of_their_own(tmp_path, is
     mixed = [line for lines in zip(thread("main", 9_000), *helpers, strict=True) for line in lines]
     table = read_turns([write(tmp_path / "log.jsonl", mixed)])
     assert table.conversation.nunique() == 3 and table.outcome.value_counts().to_dict() == {"append": 9, "start": 3}
+
+
+def test_a_replys_last_line_counts_and_an_id_that_recurs_is_another_reply(tmp_path):
+    lines = list(claude_code([(turn, 9_000 + turn, 8_000, "") for turn in range(4)]))
+    replies = [line["message"] for line in lines if line["type"] == "assistant"]
+    replies[0]["usage"], replies[2]["usage"], replies[5]["usage"] = {"input_tokens": 0}, {"input_tokens": 7}, {}
+    replies[6]["id"] = replies[7]["id"] = replies[0]["id"]
+    found = read_inputs([write(tmp_path / "log.jsonl", lines)])
+    assert counts(found.tables[0]) == [(9_000 + turn, 8_000) for turn in range(4)] and found.notices == []
 
 
 def test_a_change_of_effort_and_the_servers_own_reason_are_named(tmp_path):

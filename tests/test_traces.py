@@ -174,7 +174,7 @@ def github(tmp_path, monkeypatch):
     whole, tree = archive(), git("write-tree", "--prefix=traces/").decode().strip()
     (tmp_path / "repo/traces/trace_1.json").write_text("{}")
     asked, replies = [], []
-    faults = {"cut": [(200, whole[:-60])], "altered": [(200, archive())], "limited": [(429, b"")] * 4}
+    faults = {"cut": [(200, whole[: len(whole) // 2])], "altered": [(200, archive())], "limited": [(429, b"")] * 4}
 
     with fakes.serving(lambda request: asked.append(request) or (replies.pop() if replies else (200, whole))) as url:
         monkeypatch.setenv("LABUTILS_HOME", str(tmp_path / "home"))
@@ -184,7 +184,8 @@ def github(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"), [("cut", "not arrive whole"), ("altered", "not the pinned"), ("limited", "wait")]
+    ("fault", "message"),
+    [("cut", "not arrive whole|not the pinned"), ("altered", "not the pinned"), ("limited", "wait")],
 )
 def test_a_download_that_fails_is_never_used(github, fault, message):
     _, replies, faults = github

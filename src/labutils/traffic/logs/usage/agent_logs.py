@@ -43,7 +43,8 @@ class _Thread:
     """The main conversation of a file, or one sub-agent's."""
 
     last: int = -1
-    last_line: Any = None  # the id and counts of that reply
+    identity: Any = None  # of that reply, and
+    counts: Any = None  # what its latest line counted
     event: str | None = None
 
 
@@ -87,8 +88,8 @@ class _AgentLogs:
     def __init__(self, notices: Notices) -> None:
         self.requests: list[_Request] = []
         self._notices = notices
-        self._rows: dict[int, int] = {}  # by the hash of each reply's id
-        self._without_tokens: set[int] = set()
+        self._rows: dict[int, int] = {}  # by the hash of each reply's id and size
+        self._without_tokens: set[str] = set()
         self._from_forks: set[int] = set()  # rows
 
     def read(self, path: Path, agent: str) -> None:
@@ -121,57 +122,69 @@ class _AgentLogs:
 
     def _take(self, values: tuple[Any, ...], reader: _Reader, file: _File, thread: _Thread, name: str) -> None:
         """Add the line's request, unless it has no tokens or is known already."""
-        identity, counts, state = values[reader.identity], values[reader.counts], file.state
+        identity, counts = values[reader.identity], values[reader.counts]
         if identity[0] is None:  # with no id, every line is a reply of its own
             identity = (len(self.requests), len(self._without_tokens))
-        elif (identity, counts) == thread.last_line:
+        is_last_reply = identity == thread.identity
+        if is_last_reply and counts == thread.counts:
             return
-        thread.last_line = identity, counts
-        key = hash((file.agent, str(identity)))
-        if reader.rule.id_is_local and self._is_unrelated(key, state):
-            key = hash((key, state["conversation"]))
         prompt = int(sum([count for count in counts if type(count) in _NUMBERS]))
         if prompt <= 0:
-            self._without_tokens.add(key)
+            if not is_last_reply:
+                self._without_tokens.add(str(identity))
             return
+        self._without_tokens.discard(str(identity))
+        thread.identity, thread.counts = identity, counts
         cached, written, reason = values[:3]
         cached = min(cached, prompt) if type(cached) in _NUMBERS else math.nan
-        if reader.rule.echo and thread.last >= 0:
-            last = self.requests[thread.last]
-            if last.prompt_tokens == prompt and not abs(last.cached_tokens - cached) > 0:
-                self._rows.setdefault(key, thread.last)  # a fork may copy only this line
-                return
+
+        # Some servers' ids are short enough to recur, as Ollama's are, so the size must match too.
+        key = hash((file.agent, str(identity), prompt))
+        if reader.rule.id_is_local and self._is_unrelated(key, file.state):
+            key = hash((key, file.state["conversation"]))
+        last = self.requests[thread.last] if thread.last >= 0 else None
+        if last and (is_last_reply or (reader.rule.echo and _has_counts(last, prompt, cached))):
+            last.prompt_tokens, last.cached_tokens = prompt, cached  # a reply's last line has its final counts
+            self._rows.setdefault(key, thread.last)
+            return
 
         row = self._rows.setdefault(key, len(self.requests))
-        if row == len(self.requests):
-            reader.update(state, values)
-            request = _Request(
-                client=file.agent,
-                conversation=sys.intern(f"{state['conversation']}/{name}") if name else state["conversation"],
-                model=state.get("model"),
-                effort=state.get("effort"),
-                time_s=_seconds(state.get("time")),
-                prompt_tokens=prompt,
-                cached_tokens=cached,
-                has_written=bool(written),
-                logged=thread.event or (reason and formats().reasons.get(str(reason))) or None,
-                before=thread.last,
-            )
-            self.requests.append(request)
-            if "fork" in state:
-                self._from_forks.add(row)
-        elif row >= file.first_row:  # a reply's last line has its final counts
-            self.requests[row].prompt_tokens, self.requests[row].cached_tokens = prompt, cached
+        if file.first_row <= row < len(self.requests):  # this file has repeated an earlier reply of its own
+            thread.identity = None
             return
+        reader.update(file.state, values)
+        if row < file.first_row:
+            self._note_repeat(row, file)
         else:
-            file.repeated.add(row)
-            if row in self._from_forks and "fork" not in state:  # a fork's copy has the time of the copying
-                reader.update(state, values)
-                self.requests[row].conversation, self.requests[row].time_s = (
-                    state["conversation"],
-                    _seconds(state.get("time")),
-                )
+            logged = thread.event or (reason and formats().reasons.get(str(reason))) or None
+            self._add(file, name, prompt, cached, bool(written), logged, thread.last)
         thread.last, thread.event = row, None
+
+    def _add(
+        self, file: _File, thread: str, prompt: int, cached: float, has_written: bool, logged: str | None, before: int
+    ) -> None:
+        state = file.state
+        if "fork" in state:
+            self._from_forks.add(len(self.requests))
+        request = _Request(
+            client=file.agent,
+            conversation=sys.intern(f"{state['conversation']}/{thread}") if thread else state["conversation"],
+            model=state.get("model"),
+            effort=state.get("effort"),
+            time_s=_seconds(state.get("time")),
+            prompt_tokens=prompt,
+            cached_tokens=cached,
+            has_written=has_written,
+            logged=logged,
+            before=before,
+        )
+        self.requests.append(request)
+
+    def _note_repeat(self, row: int, file: _File) -> None:
+        file.repeated.add(row)
+        if row in self._from_forks and "fork" not in file.state:  # a fork's copy has the time of the copying
+            self.requests[row].conversation = file.state["conversation"]
+            self.requests[row].time_s = _seconds(file.state.get("time"))
 
     def _is_unrelated(self, key: int, state: dict[str, Any]) -> bool:
         """Return whether the known request with this key is another conversation's, and neither is a fork."""
@@ -200,17 +213,13 @@ class _AgentLogs:
                 self._notices.left_out("were damaged" if text.endswith(b"\n") else CUT_OFF, 1)
 
     def table(self) -> pd.DataFrame:
-        self._notices.left_out(NO_TOKENS, len(self._without_tokens - self._rows.keys()))
+        self._notices.left_out(NO_TOKENS, len(self._without_tokens))
         self._rows.clear()
         kinds = dict.fromkeys(["client", "conversation", "model", "effort", "logged"], object)
-        rows = pd.DataFrame(
-            {
-                name: pd.Series(
-                    np.array(list(map(attrgetter(name), self.requests)), kinds.get(name)), dtype=kinds.get(name)
-                )
-                for name in _Request.__struct_fields__
-            }
-        )
+        rows = pd.DataFrame()
+        for name in _Request.__struct_fields__:
+            column = np.array(list(map(attrgetter(name), self.requests)), kinds.get(name))
+            rows[name] = pd.Series(column, dtype=column.dtype)
         self.requests.clear()
         silent = _is_unreported(rows)
         self._notices.not_reported(silent.sum())
@@ -224,6 +233,10 @@ def read_agent_logs(files: Sequence[tuple[Path, str]], notices: Notices) -> pd.D
     for path, agent in files:
         logs.read(path, agent)
     return logs.table() if logs.requests else None
+
+
+def _has_counts(request: _Request, prompt: int, cached: float) -> bool:
+    return request.prompt_tokens == prompt and (request.cached_tokens == cached or math.isnan(cached))
 
 
 def _seconds(timestamp: Any) -> float:

@@ -65,9 +65,8 @@ def _allowance(rows: pd.DataFrame, before: np.ndarray) -> np.ndarray:
 
     def share(happened: np.ndarray, group: np.ndarray) -> np.ndarray:
         seen = np.bincount(group, moves)
-        return np.where(seen >= ENOUGH_COUNTS, np.bincount(group, moves & happened) / np.maximum(seen, 1), np.nan)[
-            group
-        ]
+        shares = np.bincount(group, moves & happened) / np.maximum(seen, 1)
+        return np.where(seen >= ENOUGH_COUNTS, shares, np.nan)[group]
 
     for step in (256, 512, 1_024, 2_048):
         in_step = ((cached - cached[before]) % step == 0) & (prompt % step > 0)
