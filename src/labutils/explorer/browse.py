@@ -83,7 +83,8 @@ class BrowsePanel(Panel):
         experiments: dict[str, Experiment] = {}
         for run in self.runs:
             if not run.notebooks.keys() <= experiments.keys():
-                experiments = experiments | run.experiments | experiments
+                for name, experiment in run.experiments.items():
+                    experiments.setdefault(name, experiment)
         if not experiments:
             raise LabError(
                 "No notebook of this run has findings, so none of its trials count yet. See the notes on the left."

@@ -1,5 +1,6 @@
 """Tells from its first records what a file is: a recording, an agent's log, an export, traces, or something else."""
 
+import codecs
 import re
 from itertools import islice
 from pathlib import Path
@@ -46,7 +47,7 @@ def kind_of(path: Path) -> Kind:
     if not path.is_file():  # a pipe can be read only once, and a folder here is Ollama's log of requests
         return Kind("recording")
     with json_files.opened(path) as file:
-        head = file.read(65_536).removeprefix(b"\xef\xbb\xbf")
+        head = file.read(65_536).removeprefix(codecs.BOM_UTF8)
     seems = next(what for opening, what in _OPENINGS.items() if re.match(opening, head))
     if re.search(rb"^\s*[{\[]", head, re.MULTILINE) and b"\0" not in head[:300] and (kind := _kind_of_json(path)):
         return kind
@@ -65,8 +66,6 @@ def _kind_of_json(path: Path) -> Kind | None:
             if re.match(rb'\s*\{.{0,1000}"request"\s*:', text):  # its reader says what is wrong with this line
                 return Kind("recording")
             continue
-        if "hash_ids" in str(record.get("requests", ""))[:10_000]:
-            return None
         if isinstance(record.get("request"), dict) or {"format", "path"} <= record.keys():
             return Kind("recording")
         if agent := agent_of(record, path):

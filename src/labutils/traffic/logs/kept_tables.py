@@ -50,7 +50,8 @@ def load_trace_tables(run: "Run", traces: str | Path | None, download: bool) -> 
     work, _ = run.derived("trace-workload", None if turns is None else workload(turns))
     if sums is None:
         raise LabError("There are no traces, and the reference run has none either. Name some with --traces.")
-    return TraceTables(unpack_sums(sums), depths, work, borrowed, public=_are_public(unpack_sums(sums)))
+    sums = unpack_sums(sums)
+    return TraceTables(sums, depths, work, borrowed, public=borrowed or _are_public(sums))
 
 
 def _are_public(sums: pd.DataFrame) -> bool:

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, TypeVar, cast
+from typing import IO, Any, TypeVar, cast
 
 import msgspec
 
@@ -44,23 +44,19 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
 def decode(text: bytes, shape: type[T]) -> T:
     if len(text) > MAX_RECORD_BYTES:
         raise ValueError(TOO_LARGE)
+    return _decode_any_size(text, shape)
+
+
+def _decode_any_size(text: bytes, shape: Any) -> Any:
     try:
         return msgspec.json.decode(text, type=shape)
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
     except msgspec.DecodeError as error:
-        if not _is_half_an_emoji(error):
+        if not re.search("surrogate|hex escape|utf-16", str(error)):
             raise
-    return decode(_mended(text), shape)
-
-
-def _is_half_an_emoji(error: Exception) -> bool:
-    """Agents in JavaScript cut tool output in the middle of an emoji, and servers accept that."""
-    return bool(re.search("surrogate|hex escape|utf-16", str(error)))
-
-
-def _mended(text: bytes) -> bytes:
-    return json.dumps(json.loads(text), ensure_ascii=False).encode(errors="replace")
+    # Agents in JavaScript cut tool output in the middle of an emoji, and servers accept that.
+    return _decode_any_size(json.dumps(json.loads(text), ensure_ascii=False).encode(errors="replace"), shape)
 
 
 def records(path: Path) -> Iterator[tuple[int, bytes]]:
@@ -82,15 +78,8 @@ def records(path: Path) -> Iterator[tuple[int, bytes]]:
 def _listed(path: Path, text: bytes) -> list[msgspec.Raw]:
     if len(text) > MAX_DOCUMENT_BYTES:
         raise LabError(f"{path} is one JSON value of over {MAX_DOCUMENT_BYTES // 10**6} MB. Export it in parts.")
-    text = text.removeprefix(codecs.BOM_UTF8)
-    decoder = msgspec.json.Decoder(list[msgspec.Raw] | _Wrapped)
     try:
-        try:
-            found = decoder.decode(text)
-        except msgspec.DecodeError as error:
-            if not _is_half_an_emoji(error):
-                raise
-            found = decoder.decode(_mended(text))
+        found = _decode_any_size(text.removeprefix(codecs.BOM_UTF8), list[msgspec.Raw] | _Wrapped)
     except (ValueError, RecursionError):
         raise LabError(
             f"{path} begins as a JSON array or a HAR file, but is cut off or damaged. Export it again."

@@ -1,5 +1,6 @@
 """Reads the logs that coding agents keep of themselves into the table of turns, by the rules of `agent_formats`."""
 
+import codecs
 import itertools
 import math
 import sys
@@ -208,7 +209,7 @@ class _AgentLogs:
         for text in chunk.splitlines(keepends=True):
             try:
                 if text.strip():
-                    yield json_files.decode(text.removeprefix(b"\xef\xbb\xbf"), shape)
+                    yield json_files.decode(text.removeprefix(codecs.BOM_UTF8), shape)
             except ValueError:
                 self._notices.left_out("were damaged" if text.endswith(b"\n") else CUT_OFF, 1)
 
