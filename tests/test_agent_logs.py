@@ -267,11 +267,11 @@ def test_other_tools_captures_are_audited_like_our_recordings(tmp_path, layout):
     assert [turn.cause for turn in turns] == [None] * (len(requests) - 1) + ["tool_list"]
     assert [turn.cached_reported for turn in turns] == [700 * number for number in range(len(requests))]
     assert turns[1].time_s - turns[0].time_s == 1 and turns[1].seconds is None
-    if layout == "claude-trace":
-        labutils("audit", file, "--report", "out.pdf", cwd=tmp_path, expect=2)
-        text = " ".join(pages_of(tmp_path / "out.pdf"))
-        assert "File 1, line" in text
-        assert_private(text)
+    has_a_bad_line = layout.startswith("claude")
+    labutils("audit", file, "--report", "out.pdf", cwd=tmp_path, expect=2 if has_a_bad_line else 0)
+    text = " ".join(pages_of(tmp_path / "out.pdf"))
+    assert ("File 1, line" in text) == has_a_bad_line
+    assert_private(text)
 
 
 def test_a_prompt_too_short_for_anthropic_to_cache_is_no_loss_by_the_server(tmp_path):

@@ -196,7 +196,7 @@ def test_a_last_line_that_is_cut_makes_no_false_break(read, last):
     assert len(read(HEADER, "a,1,150000,0", "a,2,150500,0")) == 2
 
 
-@pytest.mark.parametrize("nothing", ["NULL", "-", "", "None", "undefined", "n/a"])
+@pytest.mark.parametrize("nothing", ["NULL", "-", "", "None", "undefined", "n/a", "<null>", "[None]", "(not set)"])
 def test_requests_with_no_conversation_count_only_towards_the_totals(read, nothing):
     named = LOG.conversation.isin(["c1", "c2", "c3", "c4"])
     mixed = measured(read(csv(LOG.assign(conversation=LOG.conversation.where(named, nothing))))).value

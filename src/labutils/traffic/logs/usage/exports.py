@@ -14,7 +14,15 @@ from labutils.traffic.logs.usage.follow_ups import CUT_OFF, NO_TOKENS, Notices, 
 from labutils.traffic.logs.usage.spellings import refuse
 
 _FAILED = r"^[45]\d\d\b|err|fail|timed?.?out|cancel|abort|limit|denied|reject"
-_NO_NAME = {*spellings.UNKNOWN, "unknown", "0" * 8 + "-0000" * 3 + "-" + "0" * 12}
+_NO_NAME = {
+    *spellings.UNKNOWN,
+    "unknown",
+    "empty",
+    "blank",
+    "not set",
+    "missing",
+    "0" * 8 + "-0000" * 3 + "-" + "0" * 12,
+}
 _THREAD = ["conversation", "account", "model"]  # two accounts may use one id, and a cache belongs to one model
 _OTHER_TIMES = ["second_time_s", "third_time_s"]  # with day, month and year in another order
 _IDENTITY = [*_THREAD, "time_s", "prompt_tokens", "cached_tokens"]
@@ -90,7 +98,7 @@ def _rows(cells: Cells, notices: Notices) -> pd.DataFrame:
         rows[name] = _words(table, name)
     names = rows.conversation.dropna().unique()
     rows["conversation"] = rows.conversation.mask(
-        rows.conversation.isin([name for name in names if name.lower() in _NO_NAME])
+        rows.conversation.isin([name for name in names if name.lower().strip("<>[](){}'") in _NO_NAME])
     )
     rows["effort"], rows["tool_count"] = _words(table, "effort", fold=True), _numbers(cells, "tool count", whole=True)
     rows["wait_s"] = _numbers(cells, "wait (s)") if "wait (s)" in table else _numbers(cells, "wait (ms)") / 1000
