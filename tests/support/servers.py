@@ -46,9 +46,9 @@ def llama_server(model, *flags):
             yield address.url
 
 
-def builtin_gguf():
+def builtin_gguf(form="plain"):
     TOOLS.mkdir(parents=True, exist_ok=True)
-    return builtin_model.write(TOOLS / "builtin.gguf")
+    return builtin_model.write(TOOLS / ("builtin.gguf" if form == "plain" else f"builtin-{form}.gguf"), form)
 
 
 def model_names(url):

@@ -10,6 +10,9 @@ from labutils.common.filler_words import WORDS
 NAME = "labutils-builtin"
 CONTEXT = 262_144
 WIDTH = 64
+WINDOW = 512  # tokens that the sliding form's first layer looks back
+# The architecture of each form. The last two have a first layer that cannot resume at just any token.
+FORMS = {"plain": "llama", "sliding": "gemma3", "hybrid": "lfm2"}
 
 # Ollama refuses tools, thinking and effort unless the template mentions them.
 GO_TEMPLATE = """\
@@ -37,8 +40,8 @@ JINJA_TEMPLATE = (
 )
 
 
-def write(path: Path) -> Path:
-    """Write the model as GGUF. The bytes are the same every time."""
+def write(path: Path, form: str = "plain") -> Path:
+    """Write the model as GGUF, in one of FORMS. The bytes are the same every time."""
     # No leading space on the first word, or the reply would not come back as the same tokens.
     reply = ["OK", *(f"▁{word}" for word in WORDS)]
     # SentencePiece reaches a word by merging, so every prefix has to be a token.
@@ -53,15 +56,20 @@ def write(path: Path) -> Path:
     }
     ids = {token: index for index, token in enumerate(vocabulary)}
 
-    writer = gguf.GGUFWriter(path, "llama")
+    writer = gguf.GGUFWriter(path, FORMS[form])
     writer.add_name(NAME)
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     writer.add_context_length(CONTEXT)
-    writer.add_block_count(1)
+    writer.add_block_count(1 if form == "plain" else 2)
     writer.add_embedding_length(WIDTH)
     writer.add_feed_forward_length(WIDTH)
     writer.add_head_count(1)
-    writer.add_head_count_kv(1)
+    writer.add_head_count_kv([0, 1] if form == "hybrid" else 1)
+    if form == "sliding":
+        writer.add_sliding_window(WINDOW)
+        writer.add_sliding_window_pattern(2)
+    if form == "hybrid":
+        writer.add_shortconv_l_cache(3)
     writer.add_rope_dimension_count(WIDTH)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_vocab_size(len(ids))
@@ -76,7 +84,7 @@ def write(path: Path) -> Path:
     writer.add_add_space_prefix(False)
     writer.add_chat_template(JINJA_TEMPLATE)
     chain = [ids[token] for token in [*reply, "<|im_end|>"]]
-    for name, weights in _weights(len(ids), chain).items():
+    for name, weights in _weights(len(ids), chain, form).items():
         writer.add_tensor(f"{name}.weight", weights.astype(np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -85,7 +93,7 @@ def write(path: Path) -> Path:
     return path
 
 
-def _weights(vocabulary_size: int, chain: list[int]) -> dict[str, np.ndarray]:
+def _weights(vocabulary_size: int, chain: list[int], form: str) -> dict[str, np.ndarray]:
     """Return weights that recite `chain`. llama-server answers HTTP 500 to a model that emits random bytes."""
     random = np.random.RandomState(0)  # its stream is frozen across numpy versions, so the digest is too
     codes = random.choice([-1.0, 1.0], size=(len(chain), WIDTH))
@@ -93,10 +101,23 @@ def _weights(vocabulary_size: int, chain: list[int]) -> dict[str, np.ndarray]:
     embedding[chain[:-1]] = codes[1:]
     output = np.zeros_like(embedding)
     output[chain] = codes
-    matrices = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
-    return {
-        "token_embd": embedding,
-        "output": output,
-        **{name: np.ones(WIDTH) for name in ["output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"]},
-        **{f"blk.0.{name}": random.normal(0, 0.02, (WIDTH, WIDTH)) for name in matrices},
-    }
+    weights = {"token_embd": embedding, "output": output}
+    weights["token_embd_norm" if form == "hybrid" else "output_norm"] = np.ones(WIDTH)
+    for layer in range(1 if form == "plain" else 2):
+        for name, shape in _layer_shapes(form, layer).items():
+            weights[f"blk.{layer}.{name}"] = np.ones(shape) if name.endswith("norm") else random.normal(0, 0.02, shape)
+    return weights
+
+
+def _layer_shapes(form: str, layer: int) -> dict[str, tuple[int, ...]]:
+    norms, matrices = ["attn_norm", "ffn_norm"], ["ffn_gate", "ffn_up", "ffn_down"]
+    others: dict[str, tuple[int, ...]] = {}
+    if form == "hybrid" and layer == 0:
+        matrices.append("shortconv.out_proj")
+        others = {"shortconv.conv": (WIDTH, 3), "shortconv.in_proj": (3 * WIDTH, WIDTH)}
+    else:
+        matrices = ["attn_q", "attn_k", "attn_v", "attn_output", *matrices]
+        norms += [] if form == "plain" else ["attn_q_norm", "attn_k_norm"]
+    if form == "sliding":
+        norms += ["post_attention_norm", "post_ffw_norm"]
+    return {**dict.fromkeys(norms, (WIDTH,)), **dict.fromkeys(matrices, (WIDTH, WIDTH)), **others}
