@@ -32,6 +32,12 @@ with tempfile.TemporaryDirectory() as scratch:
     report(f"audit, {write(file, 600)}", *LABUTILS, "audit", file, "--json")
     report("  with the PDF", *LABUTILS, "audit", file, "--report", pdf)
     report("  parsing alone", sys.executable, "-c", PARSE, file)
+    small = Path(scratch, "small.jsonl")
+    talks.write(small, (request for seed in range(20_000) for request in talks.conversation(1, seed)))
+    report("audit, 20,000 conversations of two requests", *LABUTILS, "audit", small, "--json")
+    states = [json.dumps([{"id": "x", "step": step}] * 4_500, separators=(",", ":")) for step in ("go", "on")]
+    talks.write(small, [list(talks.conversation(1, system=state))[at] for at, state in enumerate(states)])
+    report("audit, a change in 100 kB of minified JSON", *LABUTILS, "audit", small, "--json")
     write(file, 600, line=lambda number, body: {"provider": "openai", "at": number, "body": body})
     report("  promptcachelint 0.1.0", peer("promptcachelint", "0.1.0"), "report", file, "--json", repeats=1)
     report(f"audit, {write(file, 600, 10)}", *LABUTILS, "audit", file, "--json", repeats=1)

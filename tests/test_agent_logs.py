@@ -274,12 +274,12 @@ def test_other_tools_captures_are_audited_like_our_recordings(tmp_path, layout):
     assert_private(text)
 
 
-def test_a_prompt_too_short_for_anthropic_to_cache_is_no_loss_by_the_server(tmp_path):
+def test_a_prompt_too_short_for_anthropic_to_cache_is_put_down_to_that_rule(tmp_path):
     records = [captured("claude-tap", 0, talks.as_anthropic(request)[1]) for request in talks.conversation(1)]
-    for tokens, is_lost in [(900, False), (9_000, True)]:
+    for tokens, is_short in [(900, True), (9_000, False)]:
         for record in records:
             record["response"]["body"]["usage"] |= {"input_tokens": tokens, "cache_creation_input_tokens": 0}
-        assert bool(audit([write(tmp_path / "a.jsonl", records)]).turns[1].server_lost) == is_lost
+        assert (audit([write(tmp_path / "a.jsonl", records)]).turns[1].server_detail == "minimum") == is_short
 
 
 def test_each_request_on_one_websocket_is_audited(tmp_path):

@@ -10,14 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from labutils.common.errors import LabError
-from labutils.traffic.audit import explanations
 from labutils.traffic.audit.auditor import audit
 from labutils.traffic.audit.prompt_patterns import shared_length
 from labutils.traffic.logs.inputs import read_turns
 from labutils.traffic.record import json_files
 from support import talks
 from support.commands import labutils, pages_of
-from support.data import shared
+from support.data import shared, unpacked_data
 from support.talks import APIS, assistant, conversation, tool, user
 
 
@@ -39,6 +38,18 @@ def verdicts(file):
 
 def expected(labels):
     return [(label["predecessor"], label["outcome"], label.get("cause")) for label in labels]
+
+
+def test_aider_and_codex_are_threaded_and_explained_as_labelled(tmp_path):
+    files = sorted(unpacked_data("more-recordings.tar.xz", tmp_path).rglob("*.jsonl"))
+    assert len(files) == 5
+    for file in files:
+        labels, turns = json.loads(file.with_suffix(".labels.json").read_text()), audit([file]).turns
+        assert verdicts(file) == expected(labels), file
+        assert [turn.summary for turn in turns] == [label["kind"] == "summary" for label in labels]
+        if file.stem.startswith("ollama"):
+            noted = {"aider": "reloaded", "codex": "provider_rule"}[file.parent.name]
+            assert [turn.server_cause for turn in turns] == [noted if "on_ollama" in each else None for each in labels]
 
 
 def test_real_agents_are_threaded_and_explained_as_labelled(labelled):
@@ -76,6 +87,10 @@ def reorder_schema(request):
     schema["properties"] = dict(reversed(schema["properties"].items()))
 
 
+def reorder_arguments(request):
+    request["messages"][2]["tool_calls"][0]["function"]["arguments"] = '{"limit":9,"path":"a"}'
+
+
 def enter_plan_mode(request):
     del request["tools"][0]
     request["messages"][9]["content"] += "\n<note>You are now in plan mode.</note>"
@@ -86,7 +101,7 @@ CHANGES = [
     ("effort", lambda request: request.update(reasoning_effort="low")),
     ("tool_list", lambda request: request["tools"].append(tool("zip"))),
     ("tool_list", lambda request: request["tools"].reverse()),
-    ("tool_list", reorder_schema),
+    ("key_order", reorder_schema),
     ("date", system_with("Tuesday, 6 October", "Wednesday, 7 October")),
     ("volatile_value", system_with("09:15:02", "09:16:40")),
     ("volatile_value", system_with("7f3a9c2e-1111", "0b1c2d3e-a9f0")),
@@ -103,8 +118,10 @@ CHANGES = [
     ("system_prompt_edit", system_with("You are Quill", "XYou are Quill")),
     ("tool_result_rewritten", message_with(3, lambda text: "[old output cleared]")),
     ("tool_result_rewritten", message_with(7, lambda text: text[:40])),
-    ("compaction", slice_with(1, 5)),
-    ("compaction", slice_with(2, 6)),
+    ("sliding_window", slice_with(1, 5)),
+    ("sliding_window", slice_with(2, 6)),
+    ("compaction", slice_with(1, 6)),
+    ("key_order", reorder_arguments),
     (
         "compaction",
         slice_with(1, 9, user("Here is a summary of the conversation so far: a was read."), assistant("ok")),
@@ -146,6 +163,91 @@ def test_a_compaction_that_first_differs_in_a_timestamp_is_still_one(tmp_path):
     *_, last = conversation(3)
     requests = [after("09:00:01", *last["messages"][1:]), after("09:30:00", user("Go on."))]
     assert verdicts(talks.write(tmp_path / "r.jsonl", requests))[1] == (0, "break", "compaction")
+
+
+def last_change(requests, tmp_path, api="chat"):
+    return verdicts(talks.write(tmp_path / "r.jsonl", requests, api))[-1]
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_thinking_that_is_taken_out_is_named(api, tmp_path):
+    requests = [copy.deepcopy(request) for request in conversation(3)]
+    for request in requests[1:-1]:
+        request["messages"][2]["reasoning_content"] = talks.text(80, "thought")
+    assert last_change(requests, tmp_path, api) == (4, "break", "thinking_removed")
+
+
+@pytest.mark.parametrize("index", [1, 3])
+@pytest.mark.parametrize("note", ["", " [image removed]"])
+def test_a_picture_that_is_taken_out_is_named_in_a_question_or_a_result(index, note, tmp_path):
+    requests = [copy.deepcopy(request) for request in conversation(3)]
+    for request in requests[1:]:
+        picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+        ending = {"type": "text", "text": note} if request is requests[-1] else picture
+        message_with(index, lambda text, ending=ending: [{"type": "text", "text": text}, ending])(request)
+    assert last_change(requests, tmp_path) == (4, "break", "picture_removed")
+
+
+@pytest.mark.parametrize("shape", ["inside", "apart", "fetched anew"])
+def test_a_document_that_rides_on_the_newest_question_is_moved_text(shape, tmp_path):
+    history, requests = [{"role": "system", "content": "Answer."}], []
+    for turn in range(4):
+        question = talks.text(15, turn)
+        document = f"Use these sources for the answer:\n{talks.text(500, turn if shape == 'fetched anew' else 'a')}"
+        asked = [user(document), user(question)] if shape == "apart" else [user(f"{document}\n{question}")]
+        requests.append({"model": "m", "messages": history + asked})
+        history = [*history, user(question), assistant(talks.text(30, (turn, "a")))]
+    found = verdicts(talks.write(tmp_path / "r.jsonl", requests))
+    assert found[1:] == [(index, "break", "moved_text") for index in range(3)]
+
+
+@pytest.mark.parametrize("wrapper", ["", "Classify the following review as good or bad, in one word only: "])
+@pytest.mark.parametrize("drawn", [False, True])
+def test_calls_that_share_only_examples_are_independent(wrapper, drawn, tmp_path):
+    examples = [[user(wrapper + talks.text(8, n)), assistant(["good", "bad"][n % 2])] for n in range(6)]
+    requests = []
+    for call in range(20):
+        shown = random.Random(call).sample(examples, 3) if drawn else examples
+        asked = user(wrapper + talks.text(8, (call, "new")))
+        requests.append({"model": "m", "messages": [*(message for pair in shown for message in pair), asked]})
+    assert set(verdicts(talks.write(tmp_path / "r.jsonl", requests))) == {(None, "start", None)}
+
+
+def test_conversations_that_share_a_greeting_are_independent(tmp_path):
+    greeting = [user("hi"), assistant("Hello! How can I help?")]
+    requests = [
+        request | {"messages": [request["messages"][0], *greeting, *request["messages"][1:]]}
+        for seed in range(3)
+        for request in conversation(2, seed)
+    ]
+    found = verdicts(talks.write(tmp_path / "r.jsonl", requests))
+    assert found == [(index - 1, "append", None) if index % 4 else (None, "start", None) for index in range(12)]
+
+
+def test_a_transcript_in_one_text_is_linked_but_calls_from_one_template_are_not(tmp_path):
+    def outcomes(prompts):
+        lines = [json.dumps({"path": "/api/generate", "request": {"prompt": prompt}}) for prompt in prompts]
+        (tmp_path / "r.jsonl").write_text("\n".join(lines))
+        return [(turn.outcome, turn.cause) for turn in audit([tmp_path / "r.jsonl"]).turns][1:]
+
+    rules = talks.text(300, "rules")
+    grown = [rules + "".join(f"\nUser: {talks.text(40, n)}\nAgent:" for n in range(size)) for size in range(1, 5)]
+    assert outcomes(grown) == [("append", None)] * 3
+    assert outcomes(f"Day: 2026-10-0{n + 1}\n{text}" for n, text in enumerate(grown)) == [("break", "date")] * 3
+    assert outcomes(f"{rules}\nText: {talks.text(9, n)}\nLabel:" for n in range(4)) == [("start", None)] * 3
+    assert outcomes(f"Text: {talks.text(9, n)}\n{rules}" for n in range(4)) == [("start", None)] * 3
+
+
+@pytest.mark.parametrize("role", ["You are the memory extraction subagent.", "You review the work of another agent."])
+def test_a_sub_agent_that_borrows_the_history_is_not_threaded_into_its_parent(role, tmp_path):
+    requests = []
+    for request in list(conversation(4))[::2]:
+        borrowed = [*request["messages"][1:], assistant("Done."), user(f"Look at the above. {talks.text(30, 'task')}")]
+        side = {"model": "m", "messages": [{"role": "system", "content": role}, *borrowed], "tools": [tool("note")]}
+        requests += [request, side | {"reasoning_effort": "high"}]
+    found = verdicts(talks.write(tmp_path / "r.jsonl", requests[:-1]))
+    assert found[2::2] == [(index, "append", None) for index in (0, 2, 4)]
+    assert [outcome for _, outcome, _ in found[1::2]] == ["start"] * 3
 
 
 def test_markers_parts_and_key_order_outside_a_schema_break_nothing(tmp_path):
@@ -199,38 +301,6 @@ def test_lost_and_uncached_tokens_are_kept_apart(tmp_path):
     history_bytes = sum(len(message["content"] or "") for message in requests[-1]["messages"][1:])
     assert turn.cause == "compaction" and turn.uncached_tokens == pytest.approx(21, abs=2)
     assert turn.lost_tokens == pytest.approx(history_bytes / 4, rel=0.08)
-
-
-def with_replies(file, replies):
-    lines = [
-        json.loads(line) | {"reply": reply} for line, reply in zip(file.read_text().splitlines(), replies, strict=True)
-    ]
-    file.write_text("".join(f"{json.dumps(line | {'ts': 100 * line['ts']})}\n" for line in lines))
-    return audit([file])
-
-
-def test_a_miss_on_an_intact_prompt_is_put_down_to_the_server(tmp_path):
-    file, timing = talks.write(tmp_path / "r.jsonl", conversation(2)), {"wait_s": 1, "total_s": 1}
-    counts = [(600, 0), (700, 576), (730, 0), (830, 704)]
-    found = with_replies(file, [{"prompt_tokens": n, "cached_tokens": k, **timing} for n, k in counts])
-    assert [turn.server_lost for turn in found.turns] == [None, None, "reported", None]
-    assert [turn.cached_expected for turn in found.turns] == [0, 600, 700, 730]
-    assert [(cost.cause, cost.extra_tokens) for cost in explanations.costs_by_cause(found.turns)] == [
-        ("server lost it", 700)
-    ]
-
-    times = [(600, 6.0), (700, 1.1), (730, 7.2), (830, 1.2)]
-    found = with_replies(
-        talks.write(file, conversation(2)), [{"prompt_tokens": n, "prefill_s": s, **timing} for n, s in times]
-    )
-    assert [turn.server_lost for turn in found.turns] == [None, None, "inferred", None]
-
-    found = with_replies(talks.write(file, conversation(2)), [{"prompt_tokens": 100, **timing}] * 4)
-    assert "probably cut" in found.notices[0] and found.turns[0].sized_by == "estimated"
-    only_new = with_replies(
-        talks.write(file, conversation(2)), [{"prompt_tokens": n, **timing} for n in (480, 95, 40, 90)]
-    )
-    assert not only_new.notices  # Ollama 0.30.0 leaves cached tokens out of its count
 
 
 def test_files_as_they_are_really_saved_read_alike(tmp_path):
@@ -307,7 +377,7 @@ def test_a_long_window_that_slides_every_turn_is_one_conversation(tmp_path):
     requests = list(conversation(40, seed=random.Random(0).random()))[1::2]
     slid = [request | {"messages": [request["messages"][0], *request["messages"][1:][-19:]]} for request in requests]
     found = verdicts(talks.write(tmp_path / "r.jsonl", slid))
-    assert found[5:] == [(index, "break", "compaction") for index in range(4, 39)]
+    assert found[5:] == [(index, "break", "sliding_window") for index in range(4, 39)]
 
 
 def test_recordings_join_the_table_of_turns_unless_they_are_scripted(tmp_path):

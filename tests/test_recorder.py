@@ -1,5 +1,6 @@
 """The recording proxy, before a real Ollama and before a raw socket that misbehaves."""
 
+import copy
 import gzip
 import json
 import random
@@ -9,10 +10,13 @@ import socketserver
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from datetime import datetime
 
+import brotli
 import pytest
 import requests
+from urllib3.response import zstd
 
 from labutils.common.errors import LabError
 from labutils.common.processes import free_port
@@ -151,6 +155,101 @@ def test_requests_pass_unchanged_and_no_credential_is_written(tmp_path):
     assert (line["reply"]["cached_tokens"], line["headers"]["x-session-id"], line["format"]) == (4, "s1", 1)
 
 
+@pytest.mark.parametrize(("encoding", "compress"), [("br", brotli.compress), ("zstd", zstd.compress)])
+def test_compressed_requests_and_replies_are_recorded(encoding, compress, tmp_path):
+    usage, body = compress(b'{"usage": {"prompt_tokens": 9}}'), compress(json.dumps(CHAT).encode())
+
+    def answer(head, sent, connection):
+        more = f"Content-Encoding: {encoding}\r\nContent-Length: {len(usage)}\r\nX-Same: {sent == body}"
+        connection.sendall(f"HTTP/1.1 200 OK\r\n{more}\r\n\r\n".encode() + usage)
+
+    with raw_upstream(answer) as upstream, recording(upstream, tmp_path / "r.jsonl") as url:
+        reply = requests.post(f"{url}/v1/chat/completions", body, headers={"Content-Encoding": encoding}, stream=True)
+        assert reply.raw.read() == usage and reply.headers["X-Same"] == "True"
+    (line,) = lines_of(tmp_path / "r.jsonl")
+    assert line["request"] == CHAT and line["reply"]["prompt_tokens"] == 9
+
+
+@pytest.mark.parametrize(
+    ("ending", "complete"),
+    [
+        (b'event: error\ndata: {"type": "error", "error": {"type": "overloaded_error"}}\n\n', False),
+        (b'data: {"type": "response.failed", "response": {}}\n\n', False),
+        (b'data: {"error": {"message": "x"}}\n\n' + DONE, False),
+        (b'{"error": "the runner stopped"}\n', False),
+        (b'data: {"choices": [{"delta": {"content": "b"}}]}\n\n', False),
+        (b'data: {"type": "response.completed", "response": {"error": null}}\n\n', True),
+        (b'data: {"choices": [{"delta": {"content": "error"}, "finish_reason": "stop"}]}\n\n', True),
+    ],
+)
+def test_a_stream_that_ends_in_an_error_is_a_failure(ending, complete, tmp_path):
+    def answer(head, body, connection):
+        connection.sendall(STREAM + chunk(b'data: {"choices": []}\n\n') + chunk(ending) + chunk(b""))
+
+    with raw_upstream(answer) as upstream, recording(upstream, tmp_path / "r.jsonl") as url:
+        assert requests.post(f"{url}/v1/chat/completions", json=CHAT).content.endswith(ending)
+    assert audit([tmp_path / "r.jsonl"]).turns[0].failed != complete
+
+
+def test_keys_in_the_body_and_in_cookies_are_not_written(tmp_path):
+    cookie, key = "planted-cookie-0123456789", "planted-key-0123456789"
+    schema = {"properties": {"api_key": {"type": "string"}}}
+    body = CHAT | {
+        "api_key": key,
+        "prompt_cache_key": "kept",
+        "mcp_servers": [{"authorization_token": "planted", "url": "https://mcp.example/?x=1&api_key=planted"}],
+        "tools": [{"name": "a", "parameters": schema, "headers": {"X-Api-Key": "planted", "Authorization": "planted"}}],
+    }
+    headers = {
+        "Cookie": f"session={cookie}; theme=dark",
+        "X-Codex-Turn-Metadata": '{"cwd":"planted","request_kind":"compaction"}',
+    }
+    with raw_upstream(finishing) as upstream, recording(upstream, tmp_path / "r.jsonl") as url:
+        requests.post(f"{url}/v1/chat/completions", json=body, headers=headers)
+        requests.post(f"{url}/v1/chat/completions", json={"messages": [talks.user(f"I read {cookie} and {key}")]})
+    first, _ = lines_of(tmp_path / "r.jsonl")
+    assert "planted" not in (tmp_path / "r.jsonl").read_text() and "compaction" in str(first["headers"])
+    assert first["request"]["prompt_cache_key"] == "kept" and first["request"]["tools"][0]["parameters"] == schema
+
+
+def test_the_recorder_refuses_each_host_that_ollama_refuses(ollama, tmp_path):
+    hosts = [
+        "8.8.8.8",
+        "203.0.113.9:11434",
+        "[2001:db8::1]",
+        "a.example",
+        "localhost",
+        "192.168.1.5",
+        "[::1]:5",
+        "a.local",
+    ]
+    with recording(ollama, tmp_path / "r.jsonl") as url:
+        direct, proxied = (
+            [requests.get(f"{server}/api/version", headers={"Host": host}).status_code for host in hosts]
+            for server in (ollama, url)
+        )
+    assert direct == proxied == [403] * 4 + [200] * 4
+
+
+def test_the_template_is_learnt_without_a_reload_and_without_losing_the_cache(ollama, tmp_path):
+    sent = [copy.deepcopy(request) for request in talks.conversation(2, system=talks.text(9_000, "head"), words=400)]
+    sent[-1]["messages"].append({"role": "system", "content": "Only read from now on."})
+    with open_connection(ServerOptions(ollama, "builtin")) as model, recording(ollama, tmp_path / "r.jsonl") as url:
+        for request in sent:
+            options = {"num_ctx": 20_001, "num_batch": 256, "num_predict": 1}
+            body = talks.as_ollama(request | {"model": model.name})[1] | {"options": options, "keep_alive": "2h"}
+            requests.post(f"{url}/api/chat", json=body).raise_for_status()
+            (loaded,) = requests.get(f"{ollama}/api/ps").json()["models"]
+            assert loaded["context_length"] == 20_001
+            assert datetime.fromisoformat(loaded["expires_at"]).timestamp() > time.time() + 3_600
+    turns = audit([tmp_path / "r.jsonl"]).turns
+    assert [(turn.cause, turn.detail) for turn in turns[1:]] == [(None, None)] * 2 + [("template", "late_system")]
+    assert turns[0].waited_s > 3 * turns[1].waited_s
+    assert [turn.prompt_tokens for turn in turns] == [
+        line["reply"]["prompt_tokens"] for line in lines_of(tmp_path / "r.jsonl")
+    ]
+
+
 def test_32_streams_arrive_byte_for_byte_and_unbuffered(tmp_path):
     all_begun = threading.Barrier(64, timeout=30)  # no stream goes on until every client has its first bytes
 
@@ -236,7 +335,22 @@ def test_after_sigkill_every_finished_exchange_is_readable_and_the_file_goes_on(
                 wait_for(lambda: process.poll() is not None)
             with out.open("a") as file:
                 file.write('{"format":1,"ts":')
-    assert [turn.outcome for turn in audit([out]).turns] == ["start", "append"]
+    found = audit([out])
+    assert [turn.outcome for turn in found.turns] == ["start", "append"] and not found.damaged
+
+
+def test_a_line_that_is_torn_at_any_byte_costs_only_itself(tmp_path):
+    out, line = (
+        tmp_path / "r.jsonl",
+        json.dumps({"format": 1, "ts": 1.5, "request": {"prompt": 'é"\0'}}, ensure_ascii=False),
+    )
+    whole = line.replace(" ", "").encode()
+    for length in range(1, len(whole)):
+        out.write_bytes(whole[:length])
+        with closing(recordings.Writer(out)) as writer:
+            writer.append(recordings.Exchange(), json.dumps(CHAT).encode())
+        found = audit([out])
+        assert len(found.turns) == 1 and not found.damaged and "cut off" in found.notices[0], whole[:length]
 
 
 def test_mistakes_are_refused_and_harm_no_file(tmp_path):

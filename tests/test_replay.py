@@ -55,6 +55,26 @@ def test_ollamas_template_breaks_what_the_requests_kept(ollama, eventful):
     assert "built-in model" in result["notices"][0] and servers.model_names(ollama) == before
 
 
+def test_a_replay_keeps_the_options_that_reload_the_model_and_so_proves_no_false_fix(ollama, tmp_path):
+    sent = list(conversation(2, system=talks.text(6_000, "head")))
+    growing = [request | {"options": {"num_ctx": 12_000 + 100 * index}} for index, request in enumerate(sent)]
+    pinned = [request | {"options": {"num_ctx": 12_000}} for request in sent]
+    before, after = (
+        talks.write(tmp_path / "a.jsonl", growing, "ollama"),
+        talks.write(tmp_path / "b.jsonl", pinned, "ollama"),
+    )
+    gain = audited(before, "--against", after, "--host", ollama, "--model", "builtin", "--replay")["against"]
+    assert [(cost["cause"], cost["requests"]) for cost in gain["before"]["causes"]] == [("request_option", 3)]
+    assert gain["speedup"] > 3 and gain["after"]["causes"] == []
+
+
+def test_rendering_keeps_the_recorded_counts(ollama, tmp_path):
+    reply = {"prompt_tokens": 27_632, "cached_tokens": 5, "wait_s": 1, "total_s": 2}
+    file = talks.write(tmp_path / "r.jsonl", list(conversation(1))[:1], reply=reply)
+    (turn,) = audited(file, "--host", ollama, "--model", "builtin")["requests"]
+    assert (turn["prompt_tokens"], turn["cached_reported"]) == (27_632, 5)
+
+
 @pytest.mark.parametrize("flags", [[], ["--cache-ram", "0"]])
 def test_llama_server_reports_the_counts_that_we_predict(eventful, flags):
     with servers.llama_server(servers.builtin_gguf(), "-c", "16384", "-np", "1", *flags) as url:

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from labutils.measure.notebook.run import open_run
     from labutils.runs.saved_run import load_run
 
-__version__ = "0.2.1"
+__version__ = "0.2.2"
 __all__ = ["LabError", "load_run", "open_run"]
 
 _HOMES = {

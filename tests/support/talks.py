@@ -6,6 +6,8 @@ import random
 
 from labutils.common.filler_words import WORDS
 
+ARGUMENTS = '{"path":"a","limit":9}'
+
 
 def text(words, seed):
     return " ".join(random.Random(str(seed)).choices(WORDS, k=words))
@@ -54,7 +56,7 @@ def conversation(turns, seed=0, system=SYSTEM, words=60):
     """Two requests a turn: the user's message, then a tool's result."""
     messages = [{"role": "system", "content": system}]
     for turn in range(turns):
-        call = {"id": f"c{seed}-{turn}", "type": "function", "function": {"name": "read", "arguments": '{"path":"a"}'}}
+        call = {"id": f"c{seed}-{turn}", "type": "function", "function": {"name": "read", "arguments": ARGUMENTS}}
         answer = [assistant(text(9, (seed, turn, "a")))] if turn > 0 else []
         steps = [
             [*answer, user(text(12, (seed, turn)))],

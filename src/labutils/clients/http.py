@@ -24,6 +24,7 @@ OnToken = Callable[[], None] | None
 class Http:
     def __init__(self, address: Address) -> None:
         self.address = address
+        self.timeout_s: float | None = None  # for requests that name none
         self._session = requests.Session()
         self._session.headers.update({"Accept-Encoding": "identity", **address.headers})
         if address.url.startswith("http://"):
@@ -43,7 +44,7 @@ class Http:
                 url,
                 data=msgspec.json.encode(body) if isinstance(body, dict) else body,
                 headers={"Content-Type": "application/json"},
-                timeout=(CONNECT_TIMEOUT_S, timeout),
+                timeout=(CONNECT_TIMEOUT_S, timeout or self.timeout_s),
                 allow_redirects=False,  # a redirect would carry our headers to another host
                 stream=True,
             ) as response:

@@ -16,16 +16,12 @@ from labutils.clients.openai import openai_chat, usual_limits
 from labutils.clients.usage import Json
 from labutils.common.errors import OtherClient
 from labutils.common.processes import is_alive
-from labutils.runs.server_facts import ModelInfo, Reply, ServerInfo
+from labutils.runs.server_facts import ModelInfo, Reply, ServerInfo, version_of
 
 NUM_BATCH = 512  # Ollama would otherwise pick one from num_ctx and free memory
 UNLOAD_TIMEOUT_S = 30
 _MACHINE = hashlib.sha256(socket.gethostname().encode()).hexdigest()[:6]
 _OURS = re.compile(r"labutils-(?P<machine>[0-9a-f]{6})-(?P<pid>\d+)-[\w-]+:latest")
-
-
-def version_of(server: ServerInfo) -> tuple[int, ...]:
-    return tuple(int(part) for part in re.findall(r"\d+", server.version)[:3])
 
 
 class Ollama(Client):
@@ -201,7 +197,9 @@ def _native(model: str, chat: Json, context: int | None, limit: int) -> Json:
     if context:
         options |= {"num_ctx": context, "num_batch": NUM_BATCH}
         body["truncate"] = False
-    return body
+    # An agent's own settings. With any others, Ollama would load the model again.
+    options |= chat.get("options", {})
+    return body | {name: chat[name] for name in ("shift", "keep_alive") if name in chat}
 
 
 def _native_call(call: Json) -> Json:

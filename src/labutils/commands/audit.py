@@ -1,23 +1,27 @@
-"""`labutils audit`: explains recordings, or sums up traces and usage logs."""
+"""`labutils audit`: explains recordings, or sums up traces and usage logs. Slow imports wait until they are needed."""
 
 import argparse
+import gc
+import math
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
-import pandas as pd
 
 from labutils.common import paths
 from labutils.common.errors import LabError
 from labutils.common.files import write_whole
-from labutils.reporting.render import check_target, is_report_name, render
-from labutils.traffic.audit import explanations
 from labutils.traffic.audit.auditor import Audit, audit
-from labutils.traffic.logs import breakdowns, inputs, measures, turns
-from labutils.traffic.logs.text_tables import titled_tables, totals_as_text
-from labutils.traffic.logs.usage.agent_formats import formats, usual_folders
+from labutils.traffic.audit.findings import explanations, summary
+from labutils.traffic.audit.findings.against import Gain, gain_between, gain_lines
+from labutils.traffic.audit.findings.costs import costs_by_cause, totals_of
+from labutils.traffic.record.recordings import opens_as_recording
+
+if TYPE_CHECKING:
+    from labutils.reporting.document import Document
+    from labutils.traffic.logs.inputs import Inputs
 
 BROKEN, DAMAGED = 1, 2  # exit statuses
 
@@ -25,37 +29,99 @@ BROKEN, DAMAGED = 1, 2  # exit statuses
 def run(options: argparse.Namespace) -> int:
     given, report = _inputs_and_report(options)
     if options.my_logs:
-        given = [*given, *_folders_with_logs()]
-    read = inputs.read_inputs(given or [_newest_recording()])
-    recorded, tables = read.recorded, read.tables
-    for line in read.sources:
-        print(explanations.printable(line), file=sys.stderr)
-    uses_server = options.host or options.replay or options.model
-    if recorded and tables:
-        raise LabError("Recordings are explained request by request, and traces and logs in sum. Audit them apart.")
-    if uses_server and tables:
-        raise LabError("Traces and usage logs hold no prompts, so a server can neither render nor replay them.")
-    found = audit(recorded) if recorded else None
-    if found and uses_server:
-        # Imported here, as most audits need no client.
+        from labutils.commands.audit_logs import folders_with_logs
+
+        given = [*given, *folders_with_logs()]
+    elif options.against and not given:
+        raise LabError("Name the recording from before the fix too: labutils audit BEFORE --against AFTER.")
+    recorded, read = _read(given or [_newest_recording()])
+    if read and read.tables:
+        return _sum_up_counts(read, options, report)
+    gc.set_threshold(100_000)  # an audit keeps nearly all that it makes, so looking for garbage is time lost
+    found = audit(recorded)
+    found.notices += read.notices if read else []
+    later = audit(_recordings_at(options.against)) if options.against else None
+    if options.host or options.replay or options.model:
         from labutils.servers.server import ServerOptions
         from labutils.traffic.audit.replay import audit_on_server
 
         with redirect_stdout(sys.stderr):
-            audit_on_server(found, ServerOptions.parsed_from(options), options.replay)
-    table = inputs.turns_of_audit(found.turns) if found else turns.join_tables(tables)
-    _print(found, table, read, options.json)
-    if report:
-        from labutils.traffic.audit_report import audit_report, counts_report  # it imports matplotlib, which is slow
+            for each in filter(None, [found, later]):
+                audit_on_server(each, ServerOptions.parsed_from(options), options.replay)
+    if later is None:
+        return _explain(found, None, options, report)
+    later.notices, later.damaged = found.notices + later.notices, found.damaged or later.damaged
+    return _explain(later, gain_between(found, later), options, report)
 
-        document = audit_report(found, options.show_text) if found else counts_report(table, read)
-        write_whole(report, render(document, report))
-        print(f"Report: {report}", file=sys.stderr if options.json else sys.stdout)
-    if found and found.damaged:
+
+def _read(given: list[Path]) -> tuple[list[Path], "Inputs | None"]:
+    """Return the recordings at these paths and, unless they are plainly all there is, whatever else was found."""
+    if all(map(opens_as_recording, given)):
+        return list(dict.fromkeys(given)), None
+    from labutils.traffic.logs.inputs import read_inputs
+
+    read = read_inputs(given)
+    for line in read.sources:
+        print(explanations.printable(line), file=sys.stderr)
+    if read.recorded and read.tables:
+        raise LabError("Recordings are explained request by request, and traces and logs in sum. Audit them apart.")
+    return read.recorded, read
+
+
+def _recordings_at(path: Path) -> list[Path]:
+    recorded, _ = _read([path])
+    if not recorded:
+        raise LabError("--against takes a recording. Traces and usage logs hold no prompts.")
+    return recorded
+
+
+def _explain(found: Audit, gain: Gain | None, options: argparse.Namespace, report: Path | None) -> int:
+    """Print the audit. With a gain, it is the audit of the recording after the fix."""
+    if options.json:
+        sys.stdout.buffer.write(_as_json(found, gain) + b"\n")
+    elif gain:
+        print(*gain_lines(gain), "", "After the fix:", *summary.summary_lines(found), sep="\n")
+    else:
+        print("\n".join(_as_lines(found)))
+    _print_notices(found.notices)
+    if report:
+        from labutils.traffic.audit_report import audit_report
+
+        _write_report(audit_report(found, options.show_text, gain), report, options)
+    if found.damaged:
         return DAMAGED
-    if options.fail_on_break and not found and not table.outcome.isin(["append", "break"]).any():
+    return BROKEN if options.fail_on_break and any(turn.is_finding for turn in found.turns) else 0
+
+
+def _sum_up_counts(read: "Inputs", options: argparse.Namespace, report: Path | None) -> int:
+    from labutils.commands.audit_logs import print_counts
+    from labutils.traffic.logs.turns import join_tables
+
+    if options.host or options.replay or options.model or options.against:
+        raise LabError("Traces and usage logs hold no prompts, so they cannot be rendered, replayed or set --against.")
+    table = join_tables(read.tables)
+    print_counts(table, read, options.json)
+    _print_notices(read.notices)
+    if report:
+        from labutils.traffic.audit_report import counts_report
+
+        _write_report(counts_report(table, read), report, options)
+    if options.fail_on_break and not table.outcome.isin(["append", "break"]).any():
         return DAMAGED  # data that cannot show a break must not pass for data with none
     return BROKEN if options.fail_on_break and (table.outcome == "break").any() else 0
+
+
+def _print_notices(notices: list[str]) -> None:
+    sys.stdout.flush()
+    for notice in notices:
+        print(f"Note: {explanations.printable(notice)}", file=sys.stderr)
+
+
+def _write_report(document: "Document", report: Path, options: argparse.Namespace) -> None:
+    from labutils.reporting.render import render
+
+    write_whole(report, render(document, report))
+    print(f"Report: {report}", file=sys.stderr if options.json else sys.stdout)
 
 
 def _inputs_and_report(options: argparse.Namespace) -> tuple[list[Path], Path | None]:
@@ -63,32 +129,12 @@ def _inputs_and_report(options: argparse.Namespace) -> tuple[list[Path], Path | 
     default = paths.reports() / f"audit-{paths.timestamp()}.pdf"
     if not isinstance(options.report, Path):
         return options.paths, default if options.report else None
+    from labutils.reporting.render import check_target, is_report_name
+
     if not is_report_name(options.report) and options.report.exists():
         return [options.report, *options.paths], default
     check_target(options.report)
     return options.paths, options.report
-
-
-def _print(found: Audit | None, table: pd.DataFrame, read: inputs.Inputs, as_json: bool) -> None:
-    if as_json:
-        sys.stdout.buffer.write(_as_json(found, table, read.notices) + b"\n")
-    elif found:
-        print(*_as_lines(found), sep="\n")
-    else:
-        print(totals_as_text(table), "", sep="\n")
-        for title, rows in titled_tables(table, read.has_usage).items():
-            print(title, *explanations.aligned_lines(rows), "", sep="\n")
-    sys.stdout.flush()
-    for notice in read.notices + (found.notices if found else []):
-        print(f"Note: {explanations.printable(notice)}", file=sys.stderr)
-
-
-def _folders_with_logs() -> list[Path]:
-    folders = [folder for folder in usual_folders() if next(folder.rglob("*.jsonl"), None)]
-    if not folders:
-        homes = [home for agent in formats().agents.values() for home in agent.homes if home.startswith("~")]
-        raise LabError(f"There are no logs in {', '.join(homes)}. If yours lie elsewhere, name their folder.")
-    return folders
 
 
 def _newest_recording() -> Path:
@@ -101,30 +147,36 @@ def _newest_recording() -> Path:
 
 
 def _as_lines(found: Audit) -> list[str]:
-    lines = [
-        line for turn in found.turns if turn.cause or turn.server_lost for line in [*explanations.break_lines(turn), ""]
-    ]
-    lines += [explanations.overview_text(found.turns), *found.basis, ""]
-    costs = explanations.costs_by_cause(found.turns)
-    if not costs:
-        return [*lines, "Nothing broke the cache."]
-    return [*lines, "Causes, costliest first:", *explanations.aligned_lines(explanations.cost_rows(costs))]
+    lines = [*summary.summary_lines(found), ""]
+    for turn in found.turns:
+        lines += [*explanations.finding_lines(turn), ""] if turn.is_finding else []
+    lines += [explanations.overview_text(found.turns), *found.basis]
+    if costs := costs_by_cause(found.turns):
+        lines += ["", "Causes, costliest first:", *explanations.aligned_lines(explanations.cost_rows(costs))]
+    return lines
 
 
-def _as_json(found: Audit | None, table: pd.DataFrame, notices: list[str]) -> bytes:
-    def records(frame: pd.DataFrame) -> msgspec.Raw:
-        return msgspec.Raw(frame.to_json(orient="records", double_precision=15).encode())
+def _as_json(found: Audit, gain: Gain | None) -> bytes:
+    import numpy as np
 
-    result: dict[str, Any]
-    if found:
-        result = {"requests": found.turns, "causes": explanations.costs_by_cause(found.turns)}
-        result |= {"basis": found.basis, "notices": found.notices}
-    else:
-        shown = table[["predecessor", "outcome", "cause", "prompt_tokens"]].join(
-            table[["cached_tokens", "reread_tokens"]].round().astype("Int64")
+    from labutils.traffic.depths import depth_rows
+
+    follow_ups = [
+        (
+            turn.prompt_tokens,
+            turn.reread_tokens,
+            math.nan if turn.cause else turn.prompt_tokens - found.turns[turn.predecessor].prompt_tokens,
         )
-        result = {"requests": records(shown.reset_index()), "measures": records(measures.overall_measures(table))}
-        result |= {"totals": msgspec.Raw(breakdowns.totals(table).to_json().encode()), "notices": notices}
-        result |= {"by_model": records(breakdowns.by_model(table)), "by_cause": records(breakdowns.by_cause(table))}
-        result["costliest_breaks"] = records(breakdowns.costliest_breaks(table).reset_index())
-    return msgspec.json.encode(result | {"by_depth": records(turns.by_depth(table))})
+        for turn in found.turns
+        if turn.predecessor is not None
+    ]
+    costs = costs_by_cause(found.turns)
+    result: dict[str, Any] = {
+        "summary": totals_of(found.turns, costs, found.damaged),
+        "requests": found.turns,
+        "causes": costs,
+        "basis": found.basis,
+        "notices": found.notices + summary.warnings(found),
+        "by_depth": depth_rows(*np.array(follow_ups, float).reshape(-1, 3).T),
+    }
+    return msgspec.json.encode(result | ({"against": gain} if gain else {}))

@@ -6,10 +6,9 @@ from contextlib import redirect_stdout
 
 import msgspec
 
-from labutils.clients.ollama import version_of
 from labutils.common.errors import LabError
 from labutils.measure.cache_check import AGENT_TOKENS, CheckResult, check_cache, loaded_model
-from labutils.runs.server_facts import ServerInfo
+from labutils.runs.server_facts import ServerInfo, version_of
 from labutils.servers.server import ServerOptions, open_connection
 from labutils.stats import format_quantity
 

@@ -122,11 +122,21 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--no-browser", action="store_true", help="only print the address")
 
-    add = command(
-        "record", "record an agent's requests through a proxy, and show each turn's cached share"
-    ).add_argument
-    add("--upstream", metavar="URL", help="the server that the agent uses (default: OLLAMA_HOST, or Ollama's port)")
-    add("--port", type=_between(0, 65535, int), default=11435, help="the proxy's port on loopback (default: 11435)")
+    add = command("record", "record an agent's requests through a proxy, and say why its turns were slow").add_argument
+    add(
+        "agent",
+        nargs=argparse.REMAINDER,
+        metavar="-- AGENT ...",
+        help="the command that starts your agent; without it, the proxy runs until Ctrl-C",
+    )
+    add(
+        "--upstream", metavar="URL", help="the server that the agent uses (default: the agent's own setting, or Ollama)"
+    )
+    add(
+        "--port",
+        type=_between(0, 65535, int),
+        help="the proxy's port on loopback (default: 11435, or any for an AGENT)",
+    )
     add("--out", type=_path, metavar="FILE", help="the recording, new or to add to (default: under data/recordings)")
 
     audit = command("audit", "explain and price each cache break in recordings, or analyse traces and usage logs")
@@ -138,7 +148,8 @@ def _parser() -> argparse.ArgumentParser:
         help="read the logs of Claude Code, Codex, Pi, omp and Qwen Code from their usual folders",
     )
     add("--json", action="store_true", help="print the result as JSON")
-    add("--fail-on-break", action="store_true", help="exit with 1 if there is a break")
+    add("--fail-on-break", action="store_true", help="exit with 1 if there is a break, a miss or a cut prompt")
+    add("--against", type=_existing, metavar="AFTER", help="say what a fix saved, given a recording made after it")
     add(
         "--report",
         type=_path,

@@ -17,15 +17,18 @@ from labutils.common.errors import LabError
 from labutils.explorer.panel import Panel, html_rows, paragraphs
 from labutils.explorer.widgets import LABELLED, Chart, set_options
 from labutils.stats import format_seconds
-from labutils.traffic.audit import explanations
-from labutils.traffic.audit.auditor import Audit, Turn, audit
-from labutils.traffic.audit.causes import FIXES
-from labutils.traffic.audit.request_bars import RequestBars, request_bars_of
+from labutils.traffic.audit.auditor import Audit, audit
+from labutils.traffic.audit.findings import explanations, summary
+from labutils.traffic.audit.findings.costs import charges_of, costs_by_cause
+from labutils.traffic.audit.findings.request_bars import RequestBars, request_bars_of
+from labutils.traffic.audit.turns import Turn
 from labutils.traffic.record import recordings
 
 CHANCE_MATCH = 3  # so few words and signs in a row can be alike in any two texts
 MOST_BARS = 150  # more are drawn as one filled outline, which is far quicker
-_WITH_UNITS = {name: f"{name} (tokens)" for name in ("prefix lost", "uncached", "extra work")} | {"seconds": "time (s)"}
+_WITH_UNITS = {name: f"{name} (tokens)" for name in ("prefix lost", "uncached", "extra work")} | {
+    "avoidable seconds": "avoidable time (s)"
+}
 
 
 @lru_cache(maxsize=4)
@@ -56,10 +59,11 @@ class RecordingsPanel(Panel):
         set_options(self.which, breaks or {"none": (path, None)})
         chosen = next((turn for turn in bars.marked if turn.index == self.which.value[1]), None)
         self.detail.value = _explained(chosen, self.show_text.value) if chosen else ""
-        header, *rows = explanations.cost_rows(explanations.costs_by_cause(found.turns))
+        costs = costs_by_cause(found.turns)
+        header, *rows = explanations.cost_rows(costs)
         self.summary.value = (
-            paragraphs(found.notices[:5], "warning")
-            + paragraphs([explanations.overview_text(found.turns)])
+            paragraphs([*summary.warnings(found), *found.notices[:5]], "warning")
+            + paragraphs([" ".join(summary.verdict_sentences(found, costs)), explanations.overview_text(found.turns)])
             + (html_rows([[_WITH_UNITS.get(name, name) for name in header], *rows]) if rows else "")
             + paragraphs([" ".join(found.basis)], "quiet")
         )
@@ -88,7 +92,7 @@ class RecordingsPanel(Panel):
         def marks(name: str, turns: list[Turn], size: int) -> dict[str, Any]:
             return {
                 "x": [turn.index for turn in turns],
-                "y": [turn.prompt_tokens for turn in turns],
+                "y": [bars.total[turn.index] for turn in turns],
                 "text": [html.escape(_label(turn)) for turn in turns],
                 "name": name,
                 "mode": "markers",
@@ -116,26 +120,26 @@ class RecordingsPanel(Panel):
 def _costliest_first(turns: list[Turn]) -> list[Turn]:
     """Order by time where every one was timed, and else by tokens, as the audit does."""
     timed = all(turn.seconds is not None for turn in turns)
-    return sorted(turns, key=lambda turn: -((turn.seconds or 0) if timed else explanations.tokens_read_again(turn)))
+    return sorted(turns, key=lambda turn: -((turn.seconds or 0) if timed else explanations.extra_tokens(turn)))
 
 
 def _label(turn: Turn) -> str:
-    cause = (turn.cause or "server lost it").replace("_", " ")
+    cause = explanations.label_of(turn).replace("_", " ")
     took = "" if turn.seconds is None else f", took {format_seconds(turn.seconds)}"
-    return f"Request {turn.index}: {cause}, {explanations.tokens_read_again(turn):,} tokens read again{took}"
+    return f"Request {turn.index}: {cause}, {explanations.extra_tokens(turn):,} tokens read again{took}"
 
 
 def _explained(turn: Turn, show_text: bool) -> str:
-    if not turn.cause:
-        return paragraphs(explanations.break_lines(turn))
-    text = paragraphs(
-        [
-            f"Request {turn.index}, on line {turn.line} of the file, continues request {turn.predecessor} but differs "
-            f"from it at {turn.where}. Of its {turn.prompt_tokens:,} tokens, {turn.uncached_tokens:,} could not come "
-            f"from the cache, and we count {turn.reread_tokens:,} of those as read again.",
-            f"What to do: {FIXES[turn.cause]}",
-        ]
-    )
+    sentences = [f"Request {turn.index} is on line {turn.line} of the file."]
+    if turn.cause or turn.head_cause:
+        relation = "continues" if turn.cause else "starts a conversation like"
+        sentences.append(f"It {relation} request {turn.compared_with} but differs from it at {turn.where}.")
+        sentences.append(explanations.change_text(turn))
+    if turn.server_cause:
+        sentences.append(f"On the server's side: {explanations.server_text(turn)}.")
+    text = paragraphs([" ".join(sentences), *(f"What to do: {charge.fix}" for charge in charges_of(turn))])
+    if turn.where is None:
+        return text
     if not show_text:
         return text + paragraphs(["Tick “Show prompt text” to see what changed."], "quiet")
     before, after = highlighted(turn.before or "", turn.after or "")

@@ -1,5 +1,7 @@
 """What a server says about itself, about a model, and in one reply. Clients fill these in, and runs store them."""
 
+import re
+
 import msgspec
 
 
@@ -62,3 +64,7 @@ def count_is_null(reply: Reply) -> bool:
     """Return whether the reply has a place for the cached count and leaves it empty, as SGLang does on a miss."""
     places = [*CACHED_FIELDS, "usage.prompt_tokens_details"]
     return reply.cached_tokens is None and any(name in reply.fields for name in places)
+
+
+def version_of(server: ServerInfo) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", server.version)[:3])

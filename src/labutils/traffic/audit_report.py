@@ -7,8 +7,11 @@ from labutils.plots import style
 from labutils.reporting.document import Bullets, Document, Span, Table, Text
 from labutils.stats import format_quantity
 from labutils.traffic import plots
-from labutils.traffic.audit import explanations
-from labutils.traffic.audit.auditor import Audit, Turn
+from labutils.traffic.audit.auditor import Audit
+from labutils.traffic.audit.findings import explanations, summary
+from labutils.traffic.audit.findings.against import Gain, cause_rows, gain_sentences
+from labutils.traffic.audit.findings.costs import costs_by_cause
+from labutils.traffic.audit.turns import Turn
 from labutils.traffic.logs.inputs import Inputs
 from labutils.traffic.logs.names import with_public_names
 from labutils.traffic.logs.text_tables import titled_tables, totals_as_text
@@ -23,9 +26,10 @@ _COUNTS = (
 )
 _BARS = "One bar for each request. The dark part is what the server has to read: new text and, after a break, old text."
 _COSTS = (
-    "Costs are in tokens. “Prefix lost” is the part of the previous prompt from the first difference on, and "
-    "“uncached” the part of the new prompt that was not reused. “Extra work” is what is read again, which is the "
-    "smaller of the two; for a summary request, it is all that is uncached. Seconds are those of the whole requests."
+    "Costs are in tokens, which are pieces of words. “Prefix lost” is the part of the previous prompt that could not "
+    "be reused, and “uncached” all that the server read in those requests. “Extra work” is what it read a second "
+    "time; for a summary request, it is all that it read. “Avoidable seconds” are the share of the "
+    "wait that went to it."
 )
 
 
@@ -40,27 +44,33 @@ def counts_report(table: pd.DataFrame, read: Inputs) -> Document:
     return document
 
 
-def audit_report(found: Audit, show_text: bool) -> Document:
+def audit_report(found: Audit, show_text: bool, gain: Gain | None = None) -> Document:
     document = Document("What broke the cache?")
-    document.say(explanations.overview_text(found.turns))
-    document.say(" ".join(map(scrub, found.basis)), small=True)
-    document.callout([_without_names(notice, found) for notice in found.notices[:20]], "notice")
+    if gain:
+        document.say(" ".join(gain_sentences(gain)))
+        document.table(cause_rows(gain))
+        document.heading("After the fix")
+    costs = costs_by_cause(found.turns)
+    document.say(" ".join(summary.verdict_sentences(found, costs)))
+    document.callout(
+        [*summary.warnings(found), *(_without_names(each, found) for each in found.notices[:20])], "notice"
+    )
+    if costs:
+        document.heading("What to do")
+        document.add(Bullets([[Span(f"{summary.cause_line(cost)}. ", "strong"), Span(cost.fix)] for cost in costs]))
     document.figure(style.figure_bytes(plots.request_bars(found.turns), "svg"), _BARS)
-    costs = explanations.costs_by_cause(found.turns)
+    document.say(" ".join([explanations.overview_text(found.turns), *map(scrub, found.basis)]), small=True)
     if costs:
         document.heading("Causes, costliest first")
         document.table(explanations.cost_rows(costs), _COSTS)
-        document.heading("What to do")
-        document.add(Bullets([[Span(f"{cost.cause}: ", "strong"), Span(cost.fix)] for cost in costs]))
-    broken = sorted((turn for turn in found.turns if turn.cause), key=lambda turn: -turn.reread_tokens)
-    if broken:
-        listed = sorted(broken[:MOST_BREAKS], key=lambda turn: turn.index)
-        header = ["Request", "After", "Cause", "First differs at", "Prefix lost", "Uncached", "Seconds"]
-        widths = [0.8, 0.6, 1.7, 3.5 if show_text else 1.5, 1, 1, 0.9]
-        document.heading("The breaks")
-        document.add(Table(header, [_break_row(turn, show_text) for turn in listed], widths))
-    if len(broken) > MOST_BREAKS:
-        document.say(f"Another {len(broken) - MOST_BREAKS} cheaper breaks are counted above, and listed by --json.")
+    missed = sorted((turn for turn in found.turns if turn.is_finding), key=lambda t: -explanations.extra_tokens(t))
+    if missed:
+        listed = sorted(missed[:MOST_BREAKS], key=lambda turn: turn.index)
+        header = ["Request", "After", "What happened", "Extra tokens", "Seconds"]
+        document.heading("The requests that missed")
+        document.add(Table(header, [_finding_row(turn, show_text) for turn in listed], [0.8, 0.6, 5, 1.1, 0.9]))
+    if len(missed) > MOST_BREAKS:
+        document.say(f"Another {len(missed) - MOST_BREAKS} cheaper ones are counted above, and listed by --json.")
     return document
 
 
@@ -72,12 +82,20 @@ def _without_names(notice: str, found: Audit) -> str:
     return scrub(explanations.printable(notice))
 
 
-def _break_row(turn: Turn, show_text: bool) -> list[Text]:
-    where = [Span(turn.where or "")]
-    if show_text:
-        where.append(Span(f"Before: {explanations.printable(turn.before)}", "note"))
-        where.append(Span(f"After: {explanations.printable(turn.after)}", "note"))
+def _finding_row(turn: Turn, show_text: bool) -> list[Text]:
+    clauses = [explanations.server_text(turn)] if turn.server_cause else []
+    if cause := turn.cause or turn.head_cause:
+        clauses.insert(0, f"{cause} at {turn.where}{', in a new conversation' if turn.head_cause else ''}")
+    what = [Span("; ".join(clauses))]
+    if show_text and cause:
+        what.append(Span(f"Before: {explanations.printable(turn.before)}", "note"))
+        what.append(Span(f"After: {explanations.printable(turn.after)}", "note"))
+    after = "–" if turn.compared_with is None else str(turn.compared_with)
     seconds = "–" if turn.seconds is None else format_quantity(turn.seconds)
-    before = [[Span(str(value))] for value in (turn.index, turn.predecessor, turn.cause)]
-    after = [[Span(text)] for text in (f"{turn.lost_tokens:,}", f"{turn.uncached_tokens:,}", seconds)]
-    return [*before, where, *after]
+    return [
+        [Span(str(turn.index))],
+        [Span(after)],
+        what,
+        [Span(f"{explanations.extra_tokens(turn):,}")],
+        [Span(seconds)],
+    ]

@@ -12,10 +12,11 @@ from labutils.analysis.claims import published
 from labutils.common.colors import BLUE, PALE_BLUE, RED
 from labutils.plots.style import PUBLISHED, PUBLISHED_UNCACHED, plain_ticks, styled
 from labutils.stats import format_quantity
-from labutils.traffic.audit.auditor import Turn
-from labutils.traffic.audit.request_bars import request_bars_of
+from labutils.traffic.audit.findings.explanations import extra_tokens, label_of
+from labutils.traffic.audit.findings.request_bars import request_bars_of
+from labutils.traffic.audit.turns import Turn
+from labutils.traffic.depths import DEPTHS
 from labutils.traffic.logs.resampling import Resampled
-from labutils.traffic.logs.turns import DEPTHS
 
 __all__ = ["big_breaks_by_depth", "uncached_by_length", "ways"]
 
@@ -32,13 +33,12 @@ def request_bars(audited: Sequence[Turn], ax: Axes) -> None:
     edges = (np.arange(len(total))[:, None] + [-half, half]).ravel()
     for heights, color, label in [(total, RED, f"read, {source}"), (reused, PALE_BLUE, f"reused, {source}")]:
         ax.stairs(np.column_stack([heights, 0 * heights]).ravel()[:-1], edges, fill=True, color=color, label=label)
-    marked = sorted(bars.marked, key=lambda turn: -turn.reread_tokens)
+    marked = sorted(bars.marked, key=lambda turn: -extra_tokens(turn))
     placed: list[int] = []
     for turn in marked:
         if all(abs(turn.index - other) >= len(total) / (2 * MOST_LABELS) for other in placed):
             placed.append(turn.index)
-            label = turn.cause or "server lost it"
-            ax.annotate(label, (turn.index, turn.prompt_tokens), (0, 7), textcoords="offset points", **_UPRIGHT)
+            ax.annotate(label_of(turn), (turn.index, total[turn.index]), (0, 7), textcoords="offset points", **_UPRIGHT)
     if marked:
         places = [turn.index for turn in marked]
         ax.plot(places, total[places], "v", color="black", markersize=3.5, label="break, or lost by the server")

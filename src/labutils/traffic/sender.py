@@ -8,7 +8,8 @@ from labutils.common.errors import LabError
 from labutils.measure.trial import Trial
 from labutils.runs.records import Sample, Tag
 from labutils.traffic.audit.chat_template import Template, compare_prompts, rough_tokens
-from labutils.traffic.record.request_formats import Body, Prompt, PromptReader
+from labutils.traffic.record.request_formats import Prompt, PromptReader
+from labutils.traffic.record.request_settings import Body
 
 __all__ = ["Sender"]
 

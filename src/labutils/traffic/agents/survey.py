@@ -35,8 +35,8 @@ class AgentRecordings:
         return any(self._folder.glob(f"*/{AGENT_FILE}"))
 
     def requests(self, agent: str, scenario: str) -> list[Request]:
-        (requests,) = audit([self._file(agent, scenario)]).recordings
-        return requests
+        (steps,) = audit([self._file(agent, scenario)]).steps
+        return [step.request for step in steps]
 
     def tables(self) -> dict[str, pd.DataFrame | None]:
         """Return a table each of scenarios, breaks and real servers. All are None if no scenario has run."""

@@ -4,26 +4,19 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from labutils.traffic.audit.prompt_patterns import extends, is_summary, shared_length
+from labutils.traffic.audit.history_causes import (
+    has_slid,
+    history_cause,
+    is_compacted,
+    is_reordered_json,
+    stripped_cause,
+)
+from labutils.traffic.audit.prompt_patterns import continuation_of, extends, shared_length
 from labutils.traffic.record.request_formats import Part, Prompt
 
-FIXES = {
-    "tool_list": "Connect MCP servers before the conversation starts. Keep tools, and the keys in them, in one order.",
-    "effort": "Pick one reasoning effort for the whole conversation.",
-    "model": "Stay with one model, or switch early. Each model has its own cache.",
-    "date": "Leave the date out, or append a note when it changes.",
-    "volatile_value": "Move times, ids and counters into the newest message, and leave them unchanged there.",
-    "skill_list": "Add skills before the conversation starts, or announce them in an appended note.",
-    "instructions_file": "Edit the instructions file between conversations, or append the change as a note.",
-    "mode_switch": "Keep the system prompt and tools the same in every mode, and append a note about the mode.",
-    "reminder_removed": "Leave a reminder in the history once it has been sent.",
-    "tool_result_rewritten": "Leave old tool results alone until compaction. In omp: compaction.supersedeReads false.",
-    "compaction": "Compact late and seldom, keep little, and let the summary request reuse the conversation's prefix.",
-    "template": "The requests only append; the chat template rewrites. Send late notes as the user, or change model.",
-    "system_prompt_edit": "Write the system prompt once, and append any change as a note.",
-    "history_edit": "Only append to the history.",
-}
 EXCERPT = 60  # characters on each side of the difference
+CONTEXT = 300  # characters on each side of a change that are searched with it
+LONGEST_SEARCHED = 200_000
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DAY = r"\d{1,2}(?:st|nd|rd|th)?"
@@ -33,10 +26,14 @@ _DATE = re.compile(
     r"|\b(?:mon|tues?|wed(?:nes)?|thu(?:rs)?|fri|sat(?:ur)?|sun)(?:day)?\b",
     re.IGNORECASE,
 )
-_TIME_OR_ID = re.compile(r"\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?|[\w-]{0,40}[\da-f]{8,}[\w-]*", re.IGNORECASE)
-_NUMBERED = re.compile(r"(?<![\w-])(?=[\w-]*\d)[\w-]+(?:[.,]\d+)*|(?<=id[:=] )\w+|(?<=id=)\w+", re.IGNORECASE)
+_TIME_OR_ID = re.compile(
+    r"\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?|(?<![\w-])[\w-]{0,40}[\da-f]{8}[\w-]*", re.IGNORECASE
+)
+_NUMBERED = re.compile(
+    r"(?<![\w-])(?=[\w-]*\d)[\w-]+(?:[.,](?:\d\w*|[\da-f]+\b))*|(?<=id[:=] )\w+|(?<=id=)\w+", re.IGNORECASE
+)
 _LABEL = re.compile(
-    r"(\b|_)(id|time|turn|step|count|counter|request|session|seq|nonce|tokens)\W{1,4}\S*\d", re.IGNORECASE
+    r"(\b|_)(id|time|turn|step|count|counter|request|session|seq|nonce|tokens)\W{1,4}\S{0,60}\d", re.IGNORECASE
 )
 _MODE = re.compile(
     r"\b(plan|planning|build|act|ask|code|architect|debug|edit|read-only)[ _-]mode\b"
@@ -54,16 +51,15 @@ _HEADINGS = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _TAG = re.compile(r"^[ \t]*<(/?)([\w-]+)[^<>\n]*>[ \t]*$", re.MULTILINE)
-_REMINDER = re.compile(r"\s*(<[\w-]+ |<?[\w-]+>|\[[^\]\n]+\])|.{0,200}\b(remind|mode\b)", re.IGNORECASE | re.DOTALL)
-_STUB = re.compile(r"\[[^\]]{0,80}(prun|truncat|omit|clear|supersed|remov|elid|outdated)", re.IGNORECASE)
 
 
 @dataclass
-class Difference:
-    kept_bytes: int  # of the old prompt, in the assumed layout
-    where: str = ""  # empty where the new prompt only appends
-    before: str = ""
-    after: str = ""
+class Change:
+    cause: str
+    where: str
+    before: str
+    after: str
+    detail: str | None = None  # for advice: which option, or what the template did
 
 
 def excerpts(old: str, new: str) -> tuple[str, str]:
@@ -79,27 +75,36 @@ def excerpts(old: str, new: str) -> tuple[str, str]:
     return excerpt(old), excerpt(new)
 
 
-def difference(old: Prompt, new: Prompt) -> Difference:
+def first_difference(old: Prompt, new: Prompt) -> tuple[str, str, str] | None:
+    """Return its place, and the text around it from each side. Return None if the new prompt only appends."""
     for setting in ("model", "effort"):
         if getattr(old, setting) != getattr(new, setting):
-            return Difference(0, setting, *excerpts(getattr(old, setting), getattr(new, setting)))
+            return setting, *excerpts(getattr(old, setting), getattr(new, setting))
+    if old.system == new.system and old.tools == new.tools and extends(old.history, new.history):
+        return None
     was, now = old.parts, new.parts
-    if extends(was, now):
-        return Difference(old.size)
     at = shared_length(was, now)
-    kept = sum(part.size for part in was[:at])
+    if at == len(was):
+        return None
     if at == len(now):
-        return Difference(kept, old.where(at), *excerpts(was[at].printed, ""))
+        return old.where(at), *excerpts(was[at].printed, "")
     before, after = was[at].printed, now[at].printed
-    if was[at].role == now[at].role:
-        kept += len(before[: shared_length(before, after)].encode())
     if before == after:
         before, after = (f"{part.role} {part.name}" for part in (was[at], now[at]))
-    where = old.where(at) if was[at].role == "definition" else new.where(at)
-    return Difference(kept, where, *excerpts(before, after))
+    return old.where(at) if was[at].role == "definition" else new.where(at), *excerpts(before, after)
 
 
-def cause_of_break(old: Prompt, new: Prompt, after_summary: bool) -> str:
+def change_between(old: Prompt, new: Prompt, after_summary: bool = False) -> Change | None:
+    found = first_difference(old, new)
+    if found is None:
+        return None
+    is_billing = bool(old.system and new.system) and new.system[0].kind == "billing" and old.system[0] != new.system[0]
+    if is_billing and found[0] == "system":
+        return Change("volatile_value", *found, "billing")
+    return Change(_cause_of_break(old, new, after_summary), *found)
+
+
+def _cause_of_break(old: Prompt, new: Prompt, after_summary: bool) -> str:
     """Return the cause. Where several things changed, it is the one that brought the others about."""
     if old.model != new.model:
         return "model"
@@ -107,10 +112,15 @@ def cause_of_break(old: Prompt, new: Prompt, after_summary: bool) -> str:
         return "effort"
     at = shared_length(old.history, new.history)
     history_changed = not extends(old.history, new.history)
-    if history_changed and _compacted(old.history, new.history, at, after_summary):
-        return "compaction"
-    if old.system == new.system and old.tools == new.tools:
-        return _history_cause(old.history[at:], new.history[at:], old.history[at - 1] if at else None)
+    same_head = old.system == new.system and old.tools == new.tools
+    was, now = old.history[at:], new.history[at:]
+    stripped = stripped_cause(was, now) if history_changed else None
+    if history_changed and not stripped and is_compacted(old.history, new.history, at, after_summary):
+        return "sliding_window" if not after_summary and has_slid(old.history, new.history, at) else "compaction"
+    if same_head:
+        return stripped or history_cause(was, now, old.history[at - 1] if at else None) or _edit_cause(was[0], now[0])
+    if _only_key_order(old.system + old.tools, new.system + new.tools):
+        return "key_order"
 
     other_tools = [tool.name for tool in old.tools] != [tool.name for tool in new.tools]
     if old.system != new.system:
@@ -129,6 +139,20 @@ def cause_of_break(old: Prompt, new: Prompt, after_summary: bool) -> str:
     return "tool_list" if found or old.tools != new.tools else "system_prompt_edit"
 
 
+def _only_key_order(old: Sequence[Part], new: Sequence[Part]) -> bool:
+    pairs = zip(old, new, strict=False)
+    return len(old) == len(new) and all(was is now or is_reordered_json(was.text, now.text) for was, now in pairs)
+
+
+def _edit_cause(was: Part, now: Part) -> str:
+    """Return the cause of an edit within one message. If it is the whole prompt, its growth is no part of the edit."""
+    grown_at = continuation_of(was.text, now.text)
+    found = _text_cause(was.text, now.text[:grown_at])
+    if grown_at and grown_at < len(was.text) - EXCERPT and not found:
+        return "sliding_window"
+    return found or ("system_prompt_edit" if was.role == "system" else "history_edit")
+
+
 def _joined(parts: Iterable[Part]) -> str:
     return "\n".join(part.printed for part in parts)
 
@@ -139,26 +163,42 @@ def _changed_lines(old: str, new: str) -> tuple[list[str], list[str]]:
     return [line for line in was if line not in common], [line for line in now if line not in common]
 
 
-def _text_cause(old: str, new: str) -> str | None:
-    removed, added = ("\n".join(lines) for lines in _changed_lines(old, new))
+def _near_the_change(old: str, new: str) -> tuple[str, str]:
+    """Return both texts without the long stretches that they share at either end, such as in minified JSON."""
+    start = shared_length(old, new)
+    end = max(0, shared_length(old[start:][::-1], new[start:][::-1]) - CONTEXT)
+    start = max(0, start - CONTEXT)
+    return old[start : len(old) - end], new[start : len(new) - end]
 
-    def differs_only_in(*patterns: re.Pattern[str]) -> bool:
-        was, now = removed, added
-        for pattern in patterns:
-            was, now = pattern.sub("0", was), pattern.sub("0", now)
-        return bool(removed) and was == now
 
-    if differs_only_in(_DATE):
+def _differ_only_in(old: str, new: str, *patterns: re.Pattern[str]) -> bool:
+    if not old or max(len(old), len(new)) > LONGEST_SEARCHED:
+        return False
+    for pattern in patterns:
+        old, new = pattern.sub("0", old), pattern.sub("0", new)
+    return old == new
+
+
+def value_cause(old: str, new: str) -> str | None:
+    """Return `date` or `volatile_value` if two texts differ in nothing else."""
+    old, new = _near_the_change(old, new)
+    if _differ_only_in(old, new, _DATE):
         return "date"
-    if differs_only_in(_DATE, _TIME_OR_ID) or (_LABEL.search(added) and differs_only_in(_DATE, _TIME_OR_ID, _NUMBERED)):
-        return "volatile_value"
+    return "volatile_value" if _differ_only_in(old, new, _DATE, _TIME_OR_ID, _NUMBERED) else None
+
+
+def _text_cause(old: str, new: str) -> str | None:
+    removed, added = _near_the_change(*("\n".join(lines) for lines in _changed_lines(old, new)))
+    value = value_cause(removed, added)
+    if value == "date" or (value and (_differ_only_in(removed, added, _DATE, _TIME_OR_ID) or _LABEL.search(added))):
+        return value
     changed = f"{removed}\n{added}"
     if heading := _HEADINGS.search(changed):
         return heading.lastgroup
     if section := _open_section(old[: old.rfind("\n", 0, shared_length(old, new)) + 1]):
         return section
-    if differs_only_in(_DATE, _TIME_OR_ID, _NUMBERED):
-        return "volatile_value"
+    if value:
+        return value
     if re.search(r"<skill\b|SKILL\.md|skill://", changed):
         return "skill_list"
     return "tool_list" if re.search(r"(?<![a-z])mcp(?![a-z])", changed, re.IGNORECASE) else None
@@ -183,48 +223,3 @@ def _open_section(text: str) -> str | None:
         kind[:4] not in name for name in opened
     )
     return None if ended else kind
-
-
-def _compacted(old: Sequence[Part], new: Sequence[Part], at: int, after_summary: bool) -> bool:
-    """Return whether replies have gone from the history, either for a summary or from its front."""
-    were, are = (sum(part.role == "assistant" for part in history) for history in (old, new))
-    if are < were and (after_summary or (at == 0 and are < were / 2)):
-        return True  # whatever differs first, which may be a mere timestamp
-    kept = set(new)
-    resumes = next((old.index(part, at + 1) for part in new[at : at + 3] if part in old[at + 1 :]), len(old))
-    inserted = [part for part in new[at : at + 3] if part not in old]
-    replies = [part for part in old[at:resumes] if part.role == "assistant"]
-    if len(replies) <= sum(part.role == "assistant" for part in inserted) and len(new) > len(old):
-        return False  # edited in place
-    if any(part not in kept for part in replies) and any(map(is_summary, inserted)):
-        return True
-    slid = resumes < len(old) and old[resumes] in new[at:resumes]
-    return bool(replies) and at <= 3 and (slid or (at == 0 and len(new) <= len(old) and old[-1] not in kept))
-
-
-def _history_cause(old: Sequence[Part], new: Sequence[Part], previous: Part | None) -> str:
-    """Return the cause of a change in the history. `old` and `new` begin at the first message that differs."""
-    if not new or old[0].role == "assistant":
-        return "history_edit"
-    was, now = old[0], new[0]
-    if was.role != "tool" and (now.role != was.role or now in old[1:2]):
-        beside_another = (previous and previous.role != "assistant") or now.role == "user" or was.role == "system"
-        return (
-            "reminder_removed"
-            if now not in old[2:] and (beside_another or _REMINDER.match(was.text))
-            else "history_edit"
-        )
-    if (was.role, was.name) != (now.role, now.name):
-        return "history_edit"
-    start = shared_length(was.text, now.text)
-    end = shared_length(was.text[start:][::-1], now.text[start:][::-1])
-    removed = was.text.replace(now.text, "", 1) if now.text in was.text else was.text[start : len(was.text) - end]
-    if now.text and (now.text in was.text or start + end == len(now.text)):
-        moved = len(removed.strip()) > 20 and any(
-            removed.strip() in part.text for part in new[1:] if part.role == was.role
-        )
-        if "reminder" in removed.lower() or (was.role != "tool" and (moved or _REMINDER.match(removed))):
-            return "reminder_removed"
-    if was.role == "tool" or (_STUB.search(now.text) and len(now.text) < len(was.text)):
-        return "tool_result_rewritten"
-    return _text_cause(was.text, now.text) or ("system_prompt_edit" if was.role == "system" else "history_edit")

@@ -9,8 +9,9 @@ from labutils.clients.usage import Json
 from labutils.common.errors import Refused
 from labutils.servers.connection import Connection
 from labutils.traffic.audit import causes
-from labutils.traffic.audit.auditor import BYTES_PER_TOKEN
+from labutils.traffic.audit.layouts import shared_bytes
 from labutils.traffic.audit.prompt_patterns import shared_length
+from labutils.traffic.audit.turns import BYTES_PER_TOKEN
 from labutils.traffic.record.request_formats import Prompt
 
 REPLY_OPENING = 48  # characters; a template may open a reply in a way that the history does not repeat
@@ -72,19 +73,20 @@ class Template:
 
 
 @dataclass(frozen=True)
-class Change:
+class Overlap:
     kept: float  # the share of the old prompt that the new one begins with
     breaks: bool
 
 
-def compare_prompts(old: Prompt, new: Prompt, old_rendered: Rendered | None, new_rendered: Rendered | None) -> Change:
+def compare_prompts(old: Prompt, new: Prompt, old_rendered: Rendered | None, new_rendered: Rendered | None) -> Overlap:
     """Compare two prompts as the server rendered them or, where it does not tell, in the assumed layout."""
     if old_rendered and new_rendered:
         kept = shared_length(old_rendered.units, new_rendered.units) / len(old_rendered.units)
         characters_lost = len(old_rendered.text) - shared_length(old_rendered.text, new_rendered.text)
-        return Change(kept, breaks=characters_lost > REPLY_OPENING)
-    found = causes.difference(old, new)
-    return Change(found.kept_bytes / old.size, breaks=bool(found.where))
+        return Overlap(kept, breaks=characters_lost > REPLY_OPENING)
+    same_settings = (old.model, old.effort) == (new.model, new.effort)
+    kept = shared_bytes(old.parts, new.parts) / old.size if same_settings else 0
+    return Overlap(kept, breaks=causes.first_difference(old, new) is not None)
 
 
 def rough_tokens(prompt: Prompt, rendered: Rendered | None) -> int:

@@ -17,11 +17,16 @@ _DIGEST, _PAST = (
     r"(summar|checkpoint|hand-?off|compact|condensed)",
     r"(conversation|context|session|history|earlier|so far)",
 )
+_DIGEST_WORDS = ("summar", "checkpoint", "handoff", "hand-off", "compact", "condense", "snapshot")
 _IS_SUMMARY = re.compile(
     rf"<[\w-]*({_DIGEST}|snapshot)|{_DIGEST}.{{0,120}}{_PAST}|{_PAST}.{{0,120}}{_DIGEST}"
     r"|^\W*summary\b",
     re.IGNORECASE | re.DOTALL,
 )
+_KEEPS_MEMORY = re.compile(
+    r"\bmemor(y|ies)\b.{0,40}\b(sub-?)?agent\b|\bextract\w*\b.{0,60}\bmemor(y|ies)\b", re.IGNORECASE
+)
+_ENDING = 200  # characters by which a transcript is recognised in a longer one
 _READ = 4_000  # characters of a message; what it is shows near its start
 
 
@@ -34,15 +39,27 @@ def shared_length(old: Sequence[Any], new: Sequence[Any]) -> int:
 
 
 def asks_for_summary(part: Part) -> bool:
-    return part.role in ("user", "system") and bool(_ASKS_FOR_SUMMARY.search(part.text, 0, _READ))
+    return part.role in ("user", "system") and _holds(part, _ASKS_FOR_SUMMARY)
 
 
 def is_summary(part: Part) -> bool:
-    return part.role != "tool" and bool(_IS_SUMMARY.search(part.text, 0, _READ))
+    return part.role != "tool" and _holds(part, _IS_SUMMARY)
+
+
+def _holds(part: Part, pattern: re.Pattern[str]) -> bool:
+    opening = part.text[:_READ].lower()
+    may_hold = any(word in opening for word in _DIGEST_WORDS)  # far quicker than either pattern
+    return may_hold and bool(pattern.search(opening))
+
+
+def keeps_memory(prompt: Prompt) -> bool:
+    """Return whether the request comes from a sub-agent that files away notes on a conversation."""
+    openings = [part.text[:300].lower() for part in prompt.system[:2]]
+    return any("memor" in opening and _KEEPS_MEMORY.search(opening) for opening in openings)
 
 
 def has_reply(prompt: Prompt) -> bool:
-    return any(part.role == "assistant" for part in prompt.history)
+    return len(prompt.history) > 1 and any(part.role == "assistant" for part in prompt.history)
 
 
 def extends(old: Sequence[Part], new: Sequence[Part]) -> bool:
@@ -52,6 +69,15 @@ def extends(old: Sequence[Part], new: Sequence[Part]) -> bool:
         return False
     was, now = old[last], new[last]
     return was is now or ((was.role, was.name) == (now.role, now.name) and now.printed.startswith(was.printed))
+
+
+def continuation_of(old: str, new: str) -> int | None:
+    """Return where `new` goes on from the end of `old`, if both are whole transcripts in one text and it does."""
+    ending = old[-_ENDING:]
+    if len(ending) < _ENDING or new.endswith(ending):
+        return None
+    at = new.rfind(ending, 0, len(old) + _ENDING)
+    return at + _ENDING if at >= 0 else None
 
 
 @lru_cache(maxsize=256)

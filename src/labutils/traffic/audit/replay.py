@@ -1,30 +1,37 @@
 """An audit done again on the prompts as a server renders them and, in a replay, as it reads them."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+
+import msgspec
 
 from labutils import prompts
 from labutils.clients.allowance import ask_for_allowance
 from labutils.clients.base import Client, Rendered
 from labutils.clients.openai import OpenAI
+from labutils.clients.usage import Json
 from labutils.common.consent import agreed
 from labutils.common.errors import LabError, Overflow, Refused
 from labutils.common.progress import progress_bar
 from labutils.measure.calibration import count_tokens
 from labutils.measure.trial import Trial
 from labutils.runs.description import endpoint_name
+from labutils.runs.server_facts import Reply
 from labutils.servers import machine, memory
 from labutils.servers.connection import Connection
+from labutils.servers.other_programs import LoadWatch
 from labutils.servers.retries import with_retries
 from labutils.servers.server import ServerOptions, open_connection
-from labutils.traffic.audit import causes
-from labutils.traffic.audit.auditor import Audit, Turn
-from labutils.traffic.audit.chat_template import Template, compare_prompts, rough_tokens, tiny_chat
-from labutils.traffic.audit.conversations import Request
-from labutils.traffic.audit.server_caches import RecentPrompts, SlotAndShelf
-from labutils.traffic.audit.server_misses import MissSpotter
+from labutils.traffic.audit import causes, layouts
+from labutils.traffic.audit.auditor import Audit
+from labutils.traffic.audit.chat_template import Template, compare_prompts, tiny_chat
+from labutils.traffic.audit.server.caches import RecentPrompts, SlotAndShelf
+from labutils.traffic.audit.server.providers import providers
+from labutils.traffic.audit.steps import Step
+from labutils.traffic.record.upstream import Upstream
 
 Cache = RecentPrompts | SlotAndShelf
 CLOSE = 0.02  # of the prompt
@@ -42,29 +49,33 @@ def audit_on_server(audit: Audit, options: ServerOptions, replay: bool) -> None:
         renders = connection.render(tiny_chat()) is not None
         if not (renders or replay):
             raise LabError(f"{server} does not show its rendered prompts. Add --replay, or leave --host out.")
-        trial, new_cache = _prepare_replay(audit, connection) if replay else (None, lambda: RecentPrompts(1))
+        new_cache, watch = _prepare_replay(audit, connection) if replay else None, LoadWatch()
         bar = stack.enter_context(progress_bar(total=len(audit.turns), unit=" requests", disable=None))
 
-        def revise(requests: list[Request]) -> None:
-            connection.alone(lambda: _revise_recording(audit, requests, connection, trial, new_cache(), bar.update))
+        def revise(steps: list[Step]) -> None:
+            connection.alone(lambda: _Revision(connection, steps, new_cache, watch).run(bar.update))
 
-        for requests in audit.recordings:
-            revise(requests)
+        for steps in audit.steps:
+            revise(steps)
+        was_cut = any(turn.truncated for turn in audit.turns)
+        audit.weigh()
+        if was_cut and not any(turn.truncated for turn in audit.turns):
+            audit.notices.append("THE RECORDED SERVER TRUNCATED prompts. The replay had a larger context, and did not.")
         audit.replayed = replay
         if renders:
             audit.layout = f"Prompts are compared as {server} renders them."
-        audit.notices += _notices(audit, connection, trial)
+        audit.notices += _notices(audit, connection, watch if replay else None)
 
 
-def _notices(audit: Audit, connection: Connection, trial: Trial | None) -> Iterator[str]:
+def _notices(audit: Audit, connection: Connection, watch: LoadWatch | None) -> Iterator[str]:
     if connection.model.builtin:
         yield (
             "This is the built-in model, a tiny untrained one. Its template, tokens and seconds are not a real "
             "model's; name yours with --model."
         )
-    if trial is None:
+    if watch is None:
         return
-    if connection.local and trial.watch.stop().busy(machine.cores()):
+    if connection.local and watch.stop().busy(machine.cores()):
         yield "Other programs were busy, so the seconds may be off. Close them and replay again."
     close = [
         abs(turn.cached_predicted - turn.cached_reported) <= CLOSE * turn.prompt_tokens
@@ -99,14 +110,14 @@ def _token_limit(audit: Audit) -> int:
 
     The last term is there because a request is let through only if there is room for a token in each of its bytes.
     """
-    largest = max(request.prompt.size for requests in audit.recordings for request in requests)
+    largest = max(step.request.prompt.size for steps in audit.steps for step in steps)
     return sum(turn.prompt_tokens for turn in audit.turns) * 4 // 3 + 4_000 + 2 * largest
 
 
-def _prepare_replay(audit: Audit, connection: Connection) -> tuple[Trial, Callable[[], Cache]]:
-    """Size the context for the recording. Return the trial, and a maker of the cache model that suits the server."""
+def _prepare_replay(audit: Audit, connection: Connection) -> Callable[[], Cache]:
+    """Size the context for the recording. Return a maker of the cache model that suits the server."""
     calibration = with_retries(lambda: count_tokens(connection, article=False))
-    largest = max((request.prompt for requests in audit.recordings for request in requests), key=lambda p: p.size)
+    largest = max((step.request.prompt for steps in audit.steps for step in steps), key=lambda p: p.size)
     text = "".join(part.printed for part in largest.parts)
     sample = "".join(text[at : at + 25] for at in range(0, len(text), max(25, len(text) // 20)))
     counted = with_retries(lambda: connection.chat([prompts.nonce() + sample, prompts.QUESTION])).prompt_tokens or 0
@@ -125,76 +136,118 @@ def _prepare_replay(audit: Audit, connection: Connection) -> tuple[Trial, Callab
         return connection.model.stores_prompts if again.cached_reported is None else again.cached_reported > 150
 
     if not with_retries(returns_to_a_hit):
-        return trial, lambda: RecentPrompts(1)
+        return lambda: RecentPrompts(1)
     if connection.model.engine == "llama-server":
-        return trial, SlotAndShelf
-    return trial, lambda: RecentPrompts(10)
+        return SlotAndShelf
+    return lambda: RecentPrompts(10)
 
 
-def _revise_recording(
-    audit: Audit,
-    requests: list[Request],
-    connection: Connection,
-    trial: Trial | None,
-    cache: Cache,
-    done: Callable[[], object],
-) -> None:
-    template, misses = Template(connection), MissSpotter()
-    if trial:
-        trial.get_ready(cold=True)
-    last_needed_by = {request.compared_with.index: request.index for request in requests if request.compared_with}
-    held: dict[int, Rendered | None] = {}
-    for request in requests:
-        turn, basis = audit.turns[request.index], request.compared_with
-        try:
-            rendered = held[request.index] = template.render(request.prompt)
-            tokens = rough_tokens(request.prompt, rendered)
-            turn.sized_by = "counted" if rendered and rendered.tokens else "estimated"
-            if trial:
-                sample = trial.send("replay", template.chat(request.prompt), tokens, 0)
-                turn.set_reply(sample.reply, streamed=True)
-                if connection.model.engine == "mlx":  # its timer leaves out the work of a hit
-                    turn.seconds = sample.reply.wait_s
-                turn.cached_reported, turn.truncated = sample.cached_reported, False
-                if turn.sized_by == "estimated" and sample.prompt_source == "reported":
-                    tokens, turn.sized_by = sample.prompt_tokens, "scaled"
-            else:  # what the agent's own server said belongs to other tokens
-                turn.cached_reported = None
-        except Overflow:
-            raise LabError(f"Request {turn.index} is longer than the server's context. Give it a larger one.") from None
-        except Refused as error:
-            raise LabError(f"Request {turn.index} ({turn.file}, line {turn.line}): {error}") from None
-        kept = 0.0
-        if basis:
-            old_rendered = held[basis.index]
-            change = compare_prompts(basis.prompt, request.prompt, old_rendered, rendered)
-            kept = change.kept
-            if request.predecessor and old_rendered and rendered:
-                _correct_for_template(turn, request, template, old_rendered, rendered, change.breaks)
-        turn.set_sizes(tokens, audit.turns[basis.index].prompt_tokens if basis else 0, kept)
-        if trial:
-            turn.server_lost = misses.spot(turn)
-            if rendered:
-                turn.cached_predicted = round(tokens * cache.serve(rendered.units) / len(rendered.units))
-        held = {index: prompt for index, prompt in held.items() if last_needed_by.get(index, -1) > request.index}
-        done()
+class _Revision:
+    """One pass over one recording. With `new_cache` it is a replay, and otherwise the prompts are only rendered."""
+
+    def __init__(
+        self, connection: Connection, steps: list[Step], new_cache: Callable[[], Cache] | None, watch: LoadWatch
+    ) -> None:
+        self._connection, self._steps, self._watch = connection, steps, watch
+        self._template, self._cache = Template(connection), new_cache() if new_cache else None
+        self._is_ollama = connection.server.kind == "ollama"
+        self._others: dict[str, Connection] = {}
+        models = {step.shown.model for step in steps}
+        if self._cache and self._is_ollama and connection.name in models:  # so each side request can go to its own
+            for name in models - {connection.name}:
+                if (info := connection.client.model_info(name)) and not info.cloud:
+                    self._others[name] = replace(connection, name=name, model=info)
+        # Such loads of the model would pass for the work of another program.
+        self._causes_loads = bool(self._others) or any(step.shown.ollama_settings for step in steps)
+
+    def run(self, done: Callable[[], object]) -> None:
+        last_needed_by = {step.basis: step.facts.index for step in self._steps if step.basis}
+        held: dict[Step, Rendered | None] = {}
+        # Rendering comes first, as on Ollama it would load the model with other options than the next request's.
+        for step in self._steps:
+            with _naming(step):
+                held[step] = self._template.render(step.request.prompt)
+            self._compare(step, held)
+            held = {each: prompt for each, prompt in held.items() if last_needed_by.get(each, -1) > step.facts.index}
+            if self._cache is None:
+                done()
+        if self._cache is None:
+            return
+        self._send(self._connection, tiny_chat() | self._settings(self._steps[0]))  # to load the model
+        for step in self._steps:
+            with _naming(step):
+                self._replay(step)
+            done()
+
+    def _compare(self, step: Step, held: dict[Step, Rendered | None]) -> None:
+        rendered, basis = held[step], step.basis
+        if rendered is None:
+            return
+        step.rendered_tokens = len(rendered.tokens) if rendered.tokens else None
+        if self._cache and step.shown.model not in self._others:
+            step.predicted_share = self._cache.serve(rendered.units) / len(rendered.units)
+        if basis is None or (old_rendered := held[basis]) is None:
+            return
+        overlap = compare_prompts(basis.request.prompt, step.request.prompt, old_rendered, rendered)
+        step.kept, step.rendered = overlap.kept * basis.size, True
+        if step.follows:
+            step.change = self._rendered_change(step, basis, old_rendered, rendered, overlap.breaks)
+
+    def _rendered_change(
+        self, step: Step, basis: Step, old_rendered: Rendered, rendered: Rendered, breaks: bool
+    ) -> causes.Change | None:
+        """Return the change. A template can break what the requests kept, and leave out what they changed."""
+        old, new = basis.request.prompt, step.request.prompt
+        if old.effort != new.effort:
+            switched = replace(old, effort=new.effort, level=new.level, template_settings=new.template_settings)
+            if self._template.render(switched) == old_rendered:  # so any break has another cause
+                old = switched
+        change = causes.change_between(old, new, step.request.after_summary)
+        if not breaks:
+            at_the_very_end = old.parts[:-1] == new.parts[: len(old.parts) - 1] and old.effort == new.effort
+            return change if at_the_very_end and not rendered.text.startswith(old_rendered.text) else None
+        if change:
+            return change
+        detail = "thinking" if layouts.ends_a_thinking_turn(old, new) else None
+        detail = "late_system" if layouts.adds_system_message(old, new) else detail
+        return causes.Change("template", "rendered prompt", *causes.excerpts(old_rendered.text, rendered.text), detail)
+
+    def _settings(self, step: Step) -> Json:
+        """Return the recorded options that bear on the cache, where this server takes them."""
+        if self._is_ollama:
+            return step.shown.ollama_settings
+        names = ("prompt_cache_key", "cache_salt", "cache_prompt")
+        return {name: msgspec.json.decode(value) for name, value in step.shown.options.items() if name in names}
+
+    def _send(self, connection: Connection, chat: Json) -> Reply:
+        # With a recorded context, we are an ordinary client, whose prompt may be cut.
+        connection.pinned = connection is self._connection and "num_ctx" not in chat.get("options", {})
+        with self._connection.unwatched() if self._causes_loads else nullcontext():
+            reply = connection.chat(chat)
+        self._connection.pinned = True
+        self._watch.find_server()
+        return reply
+
+    def _replay(self, step: Step) -> None:
+        connection = self._others.get(step.shown.model, self._connection)
+        sent = time.time()
+        reply = self._send(connection, self._template.chat(step.request.prompt) | self._settings(step))
+        if connection.model.engine == "mlx":  # its timer leaves out the work of a hit
+            reply.prefill_s = None
+        if connection is self._connection:
+            step.shown = replace(step.shown, model=connection.name)
+        kind = connection.server.kind.removesuffix("-v1") if connection.local else "hosted"
+        step.server = Upstream(kind=kind, version=connection.server.version, stepped=connection.model.stepped)
+        step.provider = providers().get(kind, providers()["unknown"])
+        step.reply, step.sent_s, step.facts.failed = reply, sent, False
 
 
-def _correct_for_template(
-    turn: Turn, request: Request, template: Template, old_rendered: Rendered, rendered: Rendered, breaks: bool
-) -> None:
-    """Correct the turn, since a template can break what the requests kept, and leave out what they changed."""
-    assert request.predecessor is not None
-    old, new = request.predecessor.prompt, request.prompt
-    if turn.cause == "effort":
-        switched = replace(old, effort=new.effort, level=new.level, template_settings=new.template_settings)
-        if template.render(switched) == old_rendered:  # so any break has another cause
-            old = switched
-            turn.set_change(old, new, request.after_summary)
-    at_the_very_end = old.parts[:-1] == new.parts[: len(old.parts) - 1] and old.effort == new.effort
-    if not breaks:
-        if rendered.text.startswith(old_rendered.text) or not at_the_very_end:
-            turn.set_change(new, new)
-    elif turn.cause is None:
-        turn.outcome, turn.cause, turn.where = "break", "template", "rendered prompt"
-        turn.before, turn.after = causes.excerpts(old_rendered.text, rendered.text)
+@contextmanager
+def _naming(step: Step) -> Iterator[None]:
+    turn = step.facts
+    try:
+        yield
+    except Overflow:
+        raise LabError(f"Request {turn.index} is longer than the server's context. Give it a larger one.") from None
+    except Refused as error:
+        raise LabError(f"Request {turn.index} ({turn.file}, line {turn.line}): {error}") from None

@@ -10,7 +10,8 @@ import pandas as pd
 from labutils.common import paths
 from labutils.common.errors import LabError
 from labutils.traffic.agents.schema import AGENT_FILE
-from labutils.traffic.audit.auditor import Turn, audit
+from labutils.traffic.audit.auditor import audit
+from labutils.traffic.audit.turns import Turn
 from labutils.traffic.logs import traces, turns
 from labutils.traffic.logs.file_kinds import WHAT_WE_READ, Kind, kind_of, kinds_in_folder
 from labutils.traffic.logs.usage.agent_logs import read_agent_logs

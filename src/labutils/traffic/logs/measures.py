@@ -11,8 +11,9 @@ import pandas as pd
 
 from labutils.analysis.cost_model import CostModel
 from labutils.stats import Estimate
+from labutils.traffic.depths import DEPTHS
 from labutils.traffic.logs.resampling import Resampled, add_up
-from labutils.traffic.logs.turns import DEPTHS, depth_index, is_big_break, new_tokens
+from labutils.traffic.logs.turns import depth_index, is_big_break, new_tokens
 
 SMALL_BREAK = 5_000
 MAX_CLIENTS = 8

@@ -8,7 +8,7 @@ import pandas as pd
 
 from labutils.analysis.claims import published
 from labutils.stats import format_quantity, format_seconds
-from labutils.traffic.audit.explanations import Rows
+from labutils.traffic.audit.findings.explanations import Rows
 from labutils.traffic.logs import breakdowns, measures, turns
 from labutils.traffic.logs.usage.follow_ups import IDLE_S
 

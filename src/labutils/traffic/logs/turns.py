@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from labutils.traffic.depths import DEPTH_TOPS, depth_rows, is_big
+
 COLUMNS = {
     "conversation": "object",
     "client": "object",
@@ -24,8 +26,6 @@ COLUMNS = {
     "wait_s": "float64",
     "joules": "float64",
 }
-DEPTHS = ("to 32k", "to 64k", "to 128k", "past 128k")
-DEPTH_TOPS = (32_000, 64_000, 128_000)  # inclusive
 
 
 def turns_table(**columns: Any) -> pd.DataFrame:
@@ -73,7 +73,7 @@ def depth_index(turns: pd.DataFrame) -> np.ndarray:
 
 
 def is_big_break(turns: pd.DataFrame) -> pd.Series:
-    return turns.reread_tokens > turns.prompt_tokens / 2
+    return is_big(turns.reread_tokens, turns.prompt_tokens)
 
 
 def new_tokens(turns: pd.DataFrame) -> pd.Series:
@@ -83,19 +83,6 @@ def new_tokens(turns: pd.DataFrame) -> pd.Series:
 
 def by_depth(turns: pd.DataFrame) -> pd.DataFrame:
     """Return a row for each depth. `known` counts the follow-ups whose re-read is known, which rates divide by."""
-    big_reread = turns.reread_tokens.where(is_big_break(turns))
-    bucket = pd.Categorical.from_codes(depth_index(turns), DEPTHS)
-    parts = {"predecessor": turns.predecessor, "reread": turns.reread_tokens, "big": big_reread}
-    groups = pd.DataFrame(parts | {"new": new_tokens(turns)}).groupby(bucket, observed=False)
-    return pd.DataFrame(
-        {
-            "depth": DEPTHS,
-            "follow_ups": groups.predecessor.count().astype(int),
-            "known": groups.reread.count(),
-            "pure_appends": groups.new.count(),
-            "big_breaks": groups.big.count(),
-            "big_break_share": groups.big.sum() / groups.reread.sum(),
-            "mean_big_reread": groups.big.mean(),
-            "median_new_tokens": groups.new.median(),
-        }
-    ).reset_index(drop=True)
+    follows = turns.predecessor.notna()
+    columns = [turns.prompt_tokens, turns.reread_tokens, new_tokens(turns)]
+    return pd.DataFrame(depth_rows(*(column[follows].to_numpy(float) for column in columns)))

@@ -74,19 +74,21 @@ class Capture(Struct, rename={"started": "startedDateTime"}):
         return sent.text.encode() if sent and sent.text else bytes(self.request.body)
 
     @property
-    def reply(self) -> Reply | None:
-        """The reply's counts. A capture does not show when its first token came, so it has no times."""
+    def reply_text(self) -> bytes:
         response = self.response
         if response is None:
-            return None
+            return b""
         if response.content and response.content.text:
             text = response.content.text.encode()
-            text = base64.b64decode(text) if response.content.encoding == "base64" else text
-        elif response.body_raw:
-            text = response.body_raw.encode()
-        else:
-            text = b"\n".join(msgspec.json.format(each, indent=0) for each in response.ws_events or [response.body])
-        return read_chunks([(0.0, text)])
+            return base64.b64decode(text) if response.content.encoding == "base64" else text
+        if response.body_raw:
+            return response.body_raw.encode()
+        return b"\n".join(msgspec.json.format(each, indent=0) for each in response.ws_events or [response.body])
+
+    @property
+    def reply(self) -> Reply | None:
+        """The reply's counts. A capture does not show when its first token came, so it has no times."""
+        return read_chunks([(0.0, self.reply_text)]) if self.response else None
 
     def exchanges(self) -> list[tuple[bytes, Reply | None]]:
         """Return each request's body with its reply. One WebSocket can carry several."""

@@ -13,7 +13,7 @@ from typing import IO, Any, TypeVar, cast
 import msgspec
 
 from labutils.common.errors import LabError
-from labutils.traffic.record.request_formats import TOO_DEEP
+from labutils.traffic.record.request_settings import TOO_DEEP
 
 MAX_RECORD_BYTES = 64_000_000
 MAX_DOCUMENT_BYTES = 500_000_000  # a file that is one JSON value must be held whole

@@ -9,9 +9,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
+from ipaddress import ip_address, ip_network
 from pathlib import Path
+from typing import Any
 
 import aiohttp
+import msgspec
 import requests
 import urllib3
 from aiohttp import web
@@ -19,14 +22,35 @@ from yarl import URL
 
 from labutils.clients.address import CREDENTIAL, Address
 from labutils.common.errors import LabError
-from labutils.traffic.record.recordings import CHAT_ROUTE, CONVERSATION_HEADER, SUMMARY_HEADER, Exchange, Writer
-from labutils.traffic.record.reply_streams import LAST_RECORD, Chunks, read_chunks
+from labutils.traffic.record.json_files import decode
+from labutils.traffic.record.probe import ask_upstream
+from labutils.traffic.record.recordings import (
+    CHAT_ROUTE,
+    CONVERSATION_HEADER,
+    SUMMARY_HEADER,
+    SUMMARY_MARK,
+    Exchange,
+    Writer,
+)
+from labutils.traffic.record.reply_streams import LAST_RECORD, Chunks, ends_in_failure, read_chunks
+from labutils.traffic.record.request_settings import Body
+from labutils.traffic.record.secrets import Secrets
+from labutils.traffic.record.upstream import Upstream, hosted_upstream
 
 # These describe one connection, not the message.
 _PER_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "host", "expect"}
-# A web page can point its own domain at 127.0.0.1. Ollama refuses such names, and we must not let them past it.
-_OWN_HOST = re.compile(r"(localhost|[\d.]+|\[[\da-f:]+\]|[\w.-]+\.(localhost|local|internal))(:\d+)?", re.IGNORECASE)
-_SHORTEST_SECRET = 16  # a placeholder such as "ollama" is also a word of the prompt
+_OWN_NAME = re.compile(r"localhost|[\w.-]+\.(localhost|local|internal)", re.IGNORECASE)
+_PRIVATE_NETWORKS = [ip_network(each) for each in ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7")]
+
+
+def _is_own_host(header: str) -> bool:
+    """Apply Ollama's rule, which we must not let a request past. A web page can point its own domain at 127.0.0.1."""
+    host = re.sub(r":\d+$", "", header).strip("[]")
+    try:
+        address = ip_address(host)
+    except ValueError:
+        return bool(_OWN_NAME.fullmatch(host))
+    return address.is_loopback or address.is_unspecified or any(address in network for network in _PRIVATE_NETWORKS)
 
 
 def _passed_on(headers: Mapping[str, str]) -> list[tuple[str, str]]:
@@ -41,7 +65,12 @@ def _decoded(body: bytes, headers: Mapping[str, str]) -> bytes:
 
 class _Proxy:
     def __init__(self, upstream: Address, writer: Writer, on_line: Callable[[bytes], None]) -> None:
-        self._upstream, self._writer, self._on_line = URL(upstream.url), writer, on_line
+        self._address, self._upstream, self._writer, self._on_line = upstream, URL(upstream.url), writer, on_line
+        self._secrets = Secrets()
+        self._hosted = None if upstream.is_loopback else hosted_upstream(upstream.url)
+        self._learnt: dict[str | None, Upstream | None] = {}  # for each model
+        self._asking = asyncio.Lock()
+        self._in_flight = 0
         self._via = None if upstream.is_loopback else requests.utils.get_environ_proxies(upstream.url).get("https")
 
     async def start(self, port: int) -> int:
@@ -77,8 +106,16 @@ class _Proxy:
         await self._session.close()
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
-        if not _OWN_HOST.fullmatch(request.host):
+        if not _is_own_host(request.host):
             raise web.HTTPForbidden(text="The recorder answers only to a loopback address.")
+        async with self._asking:  # this request may load another model, which our questions would then undo
+            self._in_flight += 1
+        try:
+            return await self._pass_on(request)
+        finally:
+            self._in_flight -= 1
+
+    async def _pass_on(self, request: web.Request) -> web.StreamResponse:
         route = CHAT_ROUTE.search(request.path) if request.method == "POST" else None
         body = await request.content.read() if route else b""
         exchange = Exchange(ts=time.time(), path=route[1] if route else None, complete=False)
@@ -106,8 +143,9 @@ class _Proxy:
                         ending = ending or bool(LAST_RECORD.search(chunk))
                         # On disk before the agent can see the end, so a kill loses no finished exchange.
                         if answer.content.at_eof() or (ending and chunk.endswith(b"\n")):
-                            exchange.complete, unrecorded = True, False
-                            line = self._record(exchange, request, body, response, chunks)
+                            exchange.complete = True
+                            await self._learn_about_upstream(exchange, request, body, response, chunks[0][1])
+                            line, unrecorded = self._record(exchange, request, body, response, chunks), False
                     await response.write(chunk)
                 exchange.complete = True
                 await response.write_eof()
@@ -125,22 +163,41 @@ class _Proxy:
                 self._on_line(line)
         return response
 
+    async def _learn_about_upstream(
+        self, exchange: Exchange, request: web.Request, body: bytes, response: web.StreamResponse, first_chunk: bytes
+    ) -> None:
+        """Ask once for each model, at the one moment when it is sure to be loaded and no other request is waiting."""
+        if self._hosted or exchange.status != 200 or self._in_flight > 1:
+            return
+        is_llama_server = response.headers.get("Server") == "llama.cpp"
+        if str(exchange.path).endswith("completions") and not (is_llama_server or b"fp_ollama" in first_chunk):
+            return
+        with suppress(Exception):  # what we cannot learn must not cost the request
+            sent = decode(_decoded(body, request.headers), Body)
+            if sent.model not in self._learnt and (sent.messages or sent.input or sent.prompt):
+                self._learnt[sent.model] = None
+                async with self._asking:
+                    self._learnt[sent.model] = await asyncio.to_thread(ask_upstream, self._address, sent)
+
     def _record(
         self, exchange: Exchange, request: web.Request, body: bytes, response: web.StreamResponse, chunks: Chunks
     ) -> bytes:
         try:
             exchange.headers, body = {}, _decoded(body, request.headers)
-            for name, value in [*request.headers.items(), *request.query.items()]:
-                if CREDENTIAL.search(name):
-                    secret = value.rpartition(" ")[2]
-                    if len(secret) >= _SHORTEST_SECRET:
-                        body = body.replace(secret.encode(errors="replace"), b"[hidden]")  # an agent can read its .env
-                elif name in request.headers and _is_kept(name.lower()):
+            self._secrets.note([*request.headers.items(), *request.query.items()])
+            body = self._secrets.hidden_in(body)
+            for name, value in request.headers.items():
+                if _is_kept(name.lower()):
                     exchange.headers[name.lower()] = value.encode(errors="replace").decode()
+                elif mark := SUMMARY_MARK.search(value):  # the rest of that header names the user's folders
+                    exchange.headers[name.lower()] = mark[0]
+            exchange.server = self._hosted or self._learnt.get(decode(body, _Named).model)
             with suppress(Exception):  # a reply that we cannot read must not cost the request
                 if chunks and "Content-Encoding" in response.headers:
                     chunks = [(chunks[-1][0], _decoded(b"".join(chunk for _, chunk in chunks), response.headers))]
-                exchange.reply = read_chunks(chunks) if chunks and exchange.status == 200 else None
+                if chunks and exchange.status == 200:
+                    exchange.reply = read_chunks(chunks)
+                    exchange.complete &= not ends_in_failure(b"".join(chunk for _, chunk in chunks))
             return self._writer.append(exchange, body)
         except Exception as error:
             with suppress(OSError):
@@ -148,7 +205,13 @@ class _Proxy:
             return b""
 
 
+class _Named(msgspec.Struct):
+    model: Any = None
+
+
 def _is_kept(header: str) -> bool:
+    if CREDENTIAL.search(header):
+        return False
     return header == "user-agent" or bool(CONVERSATION_HEADER.search(header) or SUMMARY_HEADER.search(header))
 
 

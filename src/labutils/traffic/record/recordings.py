@@ -16,9 +16,13 @@ from labutils.common.files import Versioned, append_line
 from labutils.runs.server_facts import Reply
 from labutils.traffic.record.captures import Capture, is_capture
 from labutils.traffic.record.json_files import MAX_RECORD_BYTES, decode, records
-from labutils.traffic.record.request_formats import Body, Prompt, PromptReader
+from labutils.traffic.record.reply_streams import ends_in_failure
+from labutils.traffic.record.request_formats import Prompt, PromptReader
+from labutils.traffic.record.request_settings import Body
+from labutils.traffic.record.upstream import Upstream, hosted_upstream
 
 FORMAT = 1
+_OPENING = b'{"format":'  # of every line that we write
 CHAT_ROUTE = re.compile(r"(/api/(chat|generate)|(/v1)?/(chat/completions|completions|responses|messages))/?$")
 
 
@@ -31,6 +35,7 @@ class Exchange(Versioned, kw_only=True):
     headers: dict[str, Any] | None = None
     status: int | None = None
     complete: bool = True
+    server: Upstream | None = None
     reply: Reply | None = None
     request: Body | None = None
 
@@ -61,7 +66,7 @@ class Recording:
                 prompts = [_prompt_of(exchange, reader) for exchange in exchanges]
             except ValueError as error:  # msgspec's errors too
                 place = f"{self.path.name}, {body_file.name if body_file else f'line {number}'}"
-                cut_off = "truncated" in str(error) and not text.endswith(b"\n")
+                cut_off = _is_torn(text)
                 self.damaged |= not cut_off
                 self.notices.append(f"{place} is left out: {'it is cut off' if cut_off else error}.")
                 continue
@@ -95,13 +100,26 @@ class Recording:
                 yield number, body.read(MAX_RECORD_BYTES + 1).removeprefix(codecs.BOM_UTF8), file
 
 
+def _is_torn(line: bytes) -> bool:
+    """Return whether a crash cut the line short. The recorder may since have added further lines after it."""
+    is_ours = _OPENING.startswith(line.rstrip()[: len(_OPENING)])
+    if line.endswith(b"\n") and not is_ours:
+        return False
+    try:
+        decode(re.sub(rb"(?<=\d[.e])\Z|(?<=-)\Z", b"0", line.rstrip(b"\r\n")), msgspec.Raw)  # half a number is no error
+    except ValueError as error:
+        return "truncated" in str(error)
+    return False
+
+
 def _logged(file: Path, text: bytes) -> Exchange:
     return Exchange(ts=file.name.partition("-")[0], request=decode(text, Body))
 
 
 def _captured(capture: Capture) -> list[Exchange]:
     bare = Exchange(ts=capture.ts, path=capture.path, headers=capture.headers, status=capture.status)
-    bare.complete = capture.status is not None
+    bare.complete = capture.status is not None and not ends_in_failure(capture.reply_text)
+    bare.server = hosted_upstream(capture.request.url or "")
     if not CHAT_ROUTE.search(capture.path):
         return [bare]
     return [
@@ -132,7 +150,7 @@ class Writer:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = open(path, "a+b", 0, opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
         if path.is_file():
-            if not b'{"format":'.startswith(os.pread(self._file.fileno(), 10, 0)):
+            if not _OPENING.startswith(os.pread(self._file.fileno(), len(_OPENING), 0).partition(b"\n")[0]):
                 self.close()
                 raise LabError(f"{path} exists and is not one of our recordings. Give --out another name.")
             path.chmod(0o600)
@@ -154,6 +172,16 @@ class Writer:
 
 CONVERSATION_HEADER = re.compile(r"session|conversation|thread")
 SUMMARY_HEADER = re.compile(r"compact")
+SUMMARY_MARK = re.compile(r'"request_kind": ?"compaction"')  # in a header's value
+
+
+def opens_as_recording(path: Path) -> bool:
+    """Return whether this is plainly a file of recorded requests. It may still be one if not."""
+    if not (path.suffix == ".jsonl" and path.is_file()):
+        return False
+    with suppress(ValueError, StopIteration):
+        return decode(next(records(path))[1], Exchange).request is not None
+    return False
 
 
 def is_recording(path: Path) -> bool:

@@ -14,7 +14,9 @@ Chunks = list[tuple[float, bytes]]  # seconds since the request, and what arrive
 LAST_RECORD = re.compile(
     rb'^data: ?\[DONE\]|"done_reason":|"type": ?"(message_stop|response\.completed)"', re.MULTILINE
 )
+_MAY_FAIL = re.compile(rb'"error"|"response\.failed"')
 _COUNTS = re.compile(rb'"usage": ?\{|eval_count"|"timings"')
+_ENDING = re.compile(rb'"finish_reason": ?"|"done": ?true|"type": ?"response\.incomplete"')
 _KEPT = re.compile(r"(usage|timings)\.|\w+_(count|duration)$")
 
 
@@ -22,6 +24,15 @@ def _record(text: bytes) -> Json:
     with suppress(ValueError):
         return msgspec.json.decode(text, type=Json)
     return {}
+
+
+def ends_in_failure(reply: bytes) -> bool:
+    """Return whether a reply with status 200 holds an error, or is a stream that stops before its last record."""
+    records = list(record_texts([reply]))
+    for record in map(_record, filter(_MAY_FAIL.search, records)):
+        if record.get("error") or record.get("type") in ("error", "response.failed"):
+            return True
+    return len(records) > 1 and not (LAST_RECORD.search(reply) or _ENDING.search(reply))
 
 
 def read_chunks(chunks: Chunks) -> Reply:

@@ -3,44 +3,26 @@
 It keeps what a template would print, and drops the rest: cache markers, key order, string against parts.
 """
 
+import re
 import zlib
 from dataclasses import dataclass, field
 from itertools import chain, takewhile
-from operator import attrgetter
+from operator import attrgetter, eq
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
 
 from labutils.clients.usage import Json
+from labutils.traffic.record.request_settings import Body, cache_options, effort_of, ollama_settings, shallow
 
-MAX_NESTING = 100
-TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING}"
 FRAME_BYTES = 16  # a template's wrapping of one message or tool: about four tokens
 _PARSED_BYTES_KEPT = 32_000_000
 _ROLES = {"developer": "system", "function": "tool"}
+_BILLING = "x-anthropic-billing-header:"
+_MARKER = b'"cache_control"'
+_AN_HOUR = re.compile(rb'"ttl": ?"1h"')
 _SIZE = attrgetter("size")
-
-
-class Body(msgspec.Struct):
-    """The fields of a request that reach the prompt. Its long parts are parsed only when they are new."""
-
-    model: str | None = None
-    messages: list[Raw] | None = None
-    input: list[Raw] | str | None = None
-    prompt: Any = None
-    system: Any = None
-    instructions: Any = None
-    tools: Raw = Raw(b"null")
-    tool_choice: Any = None
-    previous_response_id: Any = None
-    reasoning_effort: Any = None
-    reasoning: Any = None
-    output_config: Any = None
-    think: Any = None
-    thinking: Any = None
-    enable_thinking: Any = None
-    chat_template_kwargs: Json | None = None
 
 
 class Call(NamedTuple):
@@ -58,6 +40,8 @@ class Part:
     thinking: str = ""
     calls: tuple[Call, ...] = ()
     name: str = ""  # of the tool that it defines, or the id of the call that it answers
+    kind: str = ""  # "billing" or "deferred", which some providers leave out of the cached prompt
+    bare: "Part | None" = None  # the same message without its thinking, if it has any
     size: int = field(init=False)  # in bytes
 
     def __post_init__(self) -> None:
@@ -66,6 +50,14 @@ class Part:
     @property
     def printed(self) -> str:
         return "".join([self.thinking, self.text, *chain.from_iterable(self.calls)])
+
+
+class Markers(NamedTuple):
+    """Where a request has Anthropic's `cache_control`. Places count the blocks of its messages, from 0."""
+
+    blocks: int
+    places: tuple[int, ...]  # -1 for one in the system prompt or the tools
+    last_an_hour: bool
 
 
 @dataclass(eq=False, slots=True)
@@ -82,6 +74,9 @@ class Prompt:
     continues_on_server: bool = False  # previous_response_id: the history is not in the request
     list_name: str = "messages"
     places: tuple[int, ...] | range = ()  # of each system and history part in that list; -1 outside it
+    options: dict[str, str] = field(default_factory=dict)
+    ollama_settings: Json = field(default_factory=dict)
+    markers: Markers | None = None  # read only for Claude models and Anthropic's API
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -102,9 +97,12 @@ class Prompt:
         The nonce opens the system prompt and the first tool, so that no server has seen it.
         """
         messages: list[Json] = []
+        previous = None
         for part in self.system + self.history:
-            if not (part.role == "assistant" and messages and _awaits_calls(messages[-1], self.list_name)):
+            awaits_calls = part.role == "assistant" and messages and _awaits_calls(messages[-1], self.list_name)
+            if not (awaits_calls or (previous and previous.kind == "billing")):
                 messages.append({"role": part.role, "content": ""})
+            previous = part
             message = messages[-1]
             message["content"] += part.text
             if part.thinking:
@@ -146,19 +144,20 @@ def _content(value: Any) -> str:
     return f"[{value.get('type', 'attachment')} {zlib.crc32(msgspec.json.encode(data, order='sorted')):08x}]"
 
 
-def _shallow(value: Any, room: int = MAX_NESTING) -> Any:
-    if isinstance(value, dict | list):
-        if not room:
-            raise ValueError(TOO_DEEP)
-        for inner in value.values() if isinstance(value, dict) else value:
-            _shallow(inner, room - 1)
-    return value
-
-
 def _call(call: Json) -> Call:
     function = call.get("function") or call
     arguments = function.get("arguments", function.get("input", function.get("action")))
     return Call(_text(call.get("call_id") or call.get("id")), _text(function.get("name")), _text(arguments))
+
+
+def _markers_in(raw: bytes) -> Markers:
+    message = msgspec.json.decode(raw)
+    content = message.get("content")
+    blocks = [*(content if isinstance(content, list) else [content]), *(message.get("tool_calls") or ())]
+    places = [at for at, block in enumerate(blocks) if _MARKER in raw and _MARKER in msgspec.json.encode(block)]
+    if "cache_control" in message:
+        places.append(len(blocks) - 1)
+    return Markers(len(blocks), tuple(places), bool(places and _AN_HOUR.search(raw)))
 
 
 class PromptReader:
@@ -167,22 +166,23 @@ class PromptReader:
     def __init__(self) -> None:
         self._parts: dict[tuple[Any, ...], Part] = {}
         self._parsed: dict[bytes, tuple[Part, ...]] = {}
+        self._marked: dict[bytes, Markers] = {}
+        self._last: tuple[list[Raw], list[bytes], list[tuple[Part, ...]]] = [], [], []
         self._parsed_bytes = 0
         self._on_server: tuple[Part, ...] = ()
 
     def read(self, body: Body) -> Prompt | None:
         """Return the prompt, or None for a request with none, such as one that only loads a model."""
         if self._parsed_bytes > _PARSED_BYTES_KEPT:
-            self._parsed, self._parsed_bytes = {}, 0
+            self._parsed, self._marked, self._parsed_bytes = {}, {}, 0
         listed = body.messages or (body.input if isinstance(body.input, list) else [])
-        known = self._parsed.get
         try:
-            groups = [known(raw) or self._parse(raw) for raw in map(bytes, listed)]
+            raws, groups = self._messages(listed)
             raw_tools = bytes(body.tools)
-            tools = known(raw_tools) or self._parse(raw_tools, as_tools=True)
+            tools = self._parsed.get(raw_tools) or self._parse(raw_tools, as_tools=True)
         except (AttributeError, TypeError):
             raise ValueError("a message or tool in it has no known shape") from None
-        if not groups and (alone := _content(_shallow(body.input or body.prompt))):
+        if not groups and (alone := _content(shallow(body.input or body.prompt))):
             groups = [(self._part("user", alone),)]
         if not groups:
             return None
@@ -193,12 +193,13 @@ class PromptReader:
         if body.messages is None:
             held = self._on_server if body.previous_response_id else ()
             self._on_server, parts, places = held + parts, held + parts, (0,) * len(held) + tuple(places)
-        if above := _content(_shallow(body.system or body.instructions)):
-            parts, places = (self._part("system", above), *parts), (-1, *places)
+        if above := self._system(shallow(body.system or body.instructions)):
+            parts, places = above + parts, (-1,) * len(above) + tuple(places)
         system = tuple(takewhile(lambda part: part.role == "system", parts[:-1]))
-        effort, level = _effort(body)
+        model = body.model or ""
+        effort, level = effort_of(body)
         return Prompt(
-            model=body.model or "",
+            model=model,
             effort=effort,
             system=system,
             tools=tools,
@@ -210,14 +211,51 @@ class PromptReader:
             continues_on_server=bool(body.previous_response_id),
             list_name="messages" if body.messages else "input",
             places=places,
+            options=cache_options(body),
+            ollama_settings=ollama_settings(body),
+            markers=self._markers(body, raws, raw_tools) if body.system or "claude" in model.lower() else None,
         )
 
-    def _part(self, role: str, text: str, thinking: str = "", calls: tuple[Call, ...] = (), name: str = "") -> Part:
-        fields = role, text, thinking, calls, name
-        return self._parts.get(fields) or self._parts.setdefault(fields, Part(*fields))
+    def _messages(self, listed: list[Raw]) -> tuple[list[bytes], list[tuple[Part, ...]]]:
+        """Return each message's bytes and parts. Comparing with the last request is far quicker than a look-up."""
+        last_listed, last_raws, last_groups = self._last
+        same = len(list(takewhile(bool, map(eq, listed, last_listed))))
+        added = list(map(bytes, listed[same:]))
+        raws = last_raws[:same] + added
+        groups = last_groups[:same] + [self._parsed.get(raw) or self._parse(raw) for raw in added]
+        self._last = listed, raws, groups
+        return raws, groups
+
+    def _system(self, given: Any) -> tuple[Part, ...]:
+        blocks = given if isinstance(given, list) else [given]
+        parts: tuple[Part, ...] = ()
+        if blocks and (first := _content(blocks[0])).startswith(_BILLING) and len(first) < 500:
+            parts, blocks = (self._part("system", first, kind="billing"),), blocks[1:]
+        return (*parts, self._part("system", text)) if (text := _content(blocks)) else parts
+
+    def _markers(self, body: Body, raws: list[bytes], raw_tools: bytes) -> Markers:
+        above = msgspec.json.encode(body.system) + raw_tools
+        blocks, places, last_an_hour = 0, [-1] if _MARKER in above else [], bool(_AN_HOUR.search(above))
+        for raw in raws:
+            own = self._marked.get(raw) or self._marked.setdefault(raw, _markers_in(raw))
+            places += [blocks + place for place in own.places]
+            blocks, last_an_hour = blocks + own.blocks, last_an_hour or own.last_an_hour
+        if body.cache_control:  # it stands for a marker on the last block
+            places.append(blocks - 1)
+            last_an_hour |= bool(_AN_HOUR.search(msgspec.json.encode(body.cache_control)))
+        return Markers(blocks, tuple(places), last_an_hour)
+
+    def _part(
+        self, role: str, text: str, thinking: str = "", calls: tuple[Call, ...] = (), name: str = "", kind: str = ""
+    ) -> Part:
+        fields = role, text, thinking, calls, name, kind
+        if fields not in self._parts:
+            bare = self._part(role, text, "", calls, name) if thinking else None
+            self._parts[fields] = Part(*fields, bare)
+        return self._parts[fields]
 
     def _parse(self, raw: bytes, as_tools: bool = False) -> tuple[Part, ...]:
-        value = _shallow(msgspec.json.decode(raw))
+        value = shallow(msgspec.json.decode(raw))
         self._parsed_bytes += len(raw)
         self._parsed[raw] = parts = tuple(map(self._tool, value or ())) if as_tools else self._message(value)
         return parts
@@ -228,7 +266,9 @@ class PromptReader:
         schema = function.get("parameters") or function.get("input_schema") or {"type": "object", "properties": {}}
         # Servers rebuild these three in their own order, and print the schema as it came.
         definition = {"name": name, "description": _text(function.get("description")), "parameters": schema}
-        return self._part("definition", _text(definition), name=name)
+        return self._part(
+            "definition", _text(definition), name=name, kind="deferred" if tool.get("defer_loading") else ""
+        )
 
     def _message(self, message: Json) -> tuple[Part, ...]:
         kind = _text(message.get("type"))
@@ -237,7 +277,8 @@ class PromptReader:
         if kind.endswith("_call_output"):
             return (self._part("tool", _content(message.get("output")), name=_text(message.get("call_id"))),)
         if kind == "reasoning":
-            return (self._part("assistant", "", _content(message.get("content") or message.get("summary"))),)
+            thought = _content(message.get("content") or message.get("summary")) or _content(message)
+            return (self._part("assistant", "", thought),)
         role = message.get("role", kind or None)
         if not isinstance(role, str):
             raise TypeError
@@ -251,8 +292,8 @@ class PromptReader:
                 results.append(self._part("tool", _content(piece.get("content")), name=_text(piece.get("tool_use_id"))))
             elif kind == "tool_use":
                 calls.append(_call(piece))
-            elif kind == "thinking":
-                thinking += _content(piece.get("thinking"))
+            elif kind in ("thinking", "redacted_thinking"):
+                thinking += _content(piece.get("thinking", piece))
             else:
                 texts.append(piece)
         text = _content(texts + [{"type": "image", "data": image} for image in message.get("images") or ()])
@@ -260,25 +301,3 @@ class PromptReader:
             return tuple(results)
         answers = _text(message.get("tool_call_id"))
         return (*results, self._part(_ROLES.get(role, role), text, thinking, tuple(calls), answers))
-
-
-def _effort(body: Body) -> tuple[str, str | None]:
-    def inside(value: Any, *names: str) -> list[Any]:
-        return [value.get(name) for name in names] if isinstance(value, dict) else [value]
-
-    levels = [
-        body.reasoning_effort,
-        *inside(body.reasoning, "effort"),
-        *inside(body.output_config, "effort"),
-        body.think,
-    ]
-    switches = [
-        *inside(body.thinking, "type", "budget_tokens"),
-        body.enable_thinking,
-        body.chat_template_kwargs or None,
-    ]
-    given = [_shallow(value) for value in levels + switches if value is not None]
-    level = next(
-        ("none" if value is False else value for value in levels if value is False or isinstance(value, str)), None
-    )
-    return msgspec.json.encode(given, order="sorted").decode()[1:-1], level

@@ -2,59 +2,15 @@
 
 import json
 from collections.abc import Sequence
+from itertools import groupby
 
-import msgspec
-
-from labutils.stats import format_quantity
-from labutils.traffic.audit.auditor import Turn
-from labutils.traffic.audit.causes import FIXES
+from labutils.stats import format_quantity, format_seconds
+from labutils.traffic.audit.findings.costs import CauseCost, charges_of
+from labutils.traffic.audit.turns import Turn
 
 Rows = list[list[str]]
 
-SERVER_LOST = "The prompt was intact, but the server lost it"
-_OTHER_FIXES = {
-    "server lost it": "Keep the model loaded (OLLAMA_KEEP_ALIVE), and send titles and sub-agents to another model.",
-    "summary requests": "Compact seldom, with a request that begins with the conversation's own prompt.",
-}
-
-
-class CauseCost(msgspec.Struct):
-    cause: str
-    requests: int
-    lost_tokens: int
-    uncached_tokens: int
-    extra_tokens: int  # read again or, in a summary request, read at all
-    seconds: float | None  # None unless every one of the requests was timed
-    fix: str
-
-
-def tokens_read_again(turn: Turn) -> int:
-    """Return what a break cost or, with the prompt intact, what the server lost."""
-    return turn.reread_tokens if turn.cause else turn.cached_expected - (turn.cached_reported or 0)
-
-
-def costs_by_cause(turns: Sequence[Turn]) -> list[CauseCost]:
-    """Return what each cause cost, the costliest first: by seconds where all were timed, else by extra tokens."""
-    rows: dict[str, list[tuple[int, int, int, float | None]]] = {}
-    for turn in turns:
-        if turn.cause:
-            row = (turn.lost_tokens, turn.uncached_tokens, turn.reread_tokens, turn.seconds)
-            rows.setdefault(turn.cause, []).append(row)
-        elif turn.summary:
-            rows.setdefault("summary requests", []).append(
-                (0, turn.uncached_tokens, turn.uncached_tokens, turn.seconds)
-            )
-        elif turn.server_lost:
-            cached, lost = turn.cached_reported or 0, tokens_read_again(turn)
-            rows.setdefault("server lost it", []).append((lost, turn.prompt_tokens - cached, lost, turn.seconds))
-    costs = []
-    for cause, found in rows.items():
-        lost_each, uncached, reread, seconds = zip(*found, strict=True)
-        total_s = None if None in seconds else sum(seconds)
-        fix = (FIXES | _OTHER_FIXES)[cause]
-        costs.append(CauseCost(cause, len(found), sum(lost_each), sum(uncached), sum(reread), total_s, fix))
-    timed = all(cost.seconds is not None for cost in costs)
-    return sorted(costs, key=lambda cost: -((cost.seconds or 0) if timed else cost.extra_tokens))
+MOST_NUMBERS = 6
 
 
 def overview_text(turns: Sequence[Turn]) -> str:
@@ -64,66 +20,124 @@ def overview_text(turns: Sequence[Turn]) -> str:
         f"Requests: {len(turns):,} (starts {starts:,}, appends {appends:,}, breaks {breaks:,}). "
         f"The prompts allow {share:.1%} of all input to be cached"
     )
-    if counted := [turn for turn in turns if turn.cached_reported is not None and not turn.truncated]:
-        reported = sum(turn.cached_reported or 0 for turn in counted) / sum(turn.prompt_tokens for turn in counted)
-        text += f"; the server reported {reported:.1%}, over the {len(counted):,} requests with a count"
+    if with_count := [turn for turn in turns if turn.cached_reported is not None and not turn.truncated]:
+        reported = sum(turn.cached_reported or 0 for turn in with_count) / sum(
+            turn.prompt_tokens for turn in with_count
+        )
+        text += f"; the server reported {reported:.1%}, over the {len(with_count):,} requests with a count"
     return f"{text}."
 
 
 def printable(text: str | None) -> str:
     """Return the text on one line, with nothing that a terminal would act on."""
+    if text and text.isprintable():
+        return text
     return "".join(letter if letter.isprintable() else json.dumps(letter)[1:-1] for letter in text or "")
 
 
-def _server_loss_text(turn: Turn) -> str:
-    how = "by its own count" if turn.server_lost == "reported" else "inferred from time"
-    return f"{SERVER_LOST if turn.outcome == 'append' else 'The server lost the rest too'} ({how})."
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def numbered(requests: Sequence[int]) -> str:
+    """Return "request 3", or "requests 1, 2 and 7 to 10"."""
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(requests), lambda pair: pair[1] - pair[0])]
+    names = [name for run in runs for name in ([f"{run[0]} to {run[-1]}"] if len(run) > 2 else map(str, run))]
+    names = names if len(names) <= MOST_NUMBERS else [*names[:MOST_NUMBERS], "others"]
+    listed = f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]
+    return f"request{'s' if len(requests) > 1 else ''} {listed}"
+
+
+def label_of(turn: Turn) -> str:
+    """Return the cause that cost this request most."""
+    return max(charges_of(turn), key=lambda charge: (charge.cause == "truncated", charge.tokens)).cause
+
+
+def extra_tokens(turn: Turn) -> int:
+    return turn.change_tokens + turn.server_lost_tokens
+
+
+def _server_reason(turn: Turn) -> str:
+    by = f" by {numbered(turn.evicted_by)}" if turn.evicted_by else ""
+    if turn.options_changed:
+        return f"{turn.server_cause}{by}, as {turn.server_detail} changed"
+    if turn.server_cause == "expired" and turn.idle_s:
+        return f"expired, after a pause of {format_seconds(turn.idle_s)}"
+    if turn.server_cause == "stepped" and turn.cached_reported is not None:
+        return f"stepped, resuming only at token {turn.cached_reported:,}"
+    return f"{turn.server_cause}{by}" + (f" ({turn.server_detail.replace('_', ' ')})" if turn.server_detail else "")
+
+
+def server_text(turn: Turn) -> str:
+    if turn.truncated:
+        return f"truncated: the server read only {turn.truncated_to:,} of about {turn.prompt_tokens:,} tokens"
+    if turn.cause == "request_option":
+        return _server_reason(turn)
+    how = {"count": "by its own count", "time": "inferred from time", None: "inferred from its rules"}[turn.checked_by]
+    return f"the server lost {turn.server_lost_tokens:,} tokens that were intact ({how}): {_server_reason(turn)}"
 
 
 def live_line(turn: Turn) -> str:
     if turn.failed:
         cached = "failed or cancelled"
     elif turn.truncated:
-        cached = "PROBABLY CUT by the server: raise its context"
-    elif turn.cached_reported is not None:
-        cached = f"cache {turn.cached_reported / turn.prompt_tokens:4.0%} reported"
+        cached = "TRUNCATED"
     else:
-        cached = f"cache {turn.cached_expected / turn.prompt_tokens:4.0%} expected"
+        cached = f"cache {turn.cached_tokens / turn.prompt_tokens:4.0%} {turn.cached_source}"
     size = f"~{turn.prompt_tokens:,}" if turn.sized_by == "estimated" else f"{turn.prompt_tokens:,}"
     parts = [f"#{turn.index:<4}{cached}", f"{size:>8} tokens"]
     if turn.seconds is not None:
         parts.append(f"{turn.seconds:6.2f} s")
     if turn.cause:
         parts.append(f"BREAK: {turn.cause} at {turn.where}, about {turn.lost_tokens:,} tokens lost")
+    elif turn.head_cause:
+        parts.append(f"start, MISSED the head of #{turn.compared_with}: {turn.head_cause} at {turn.where}")
     else:
         parts.append("summary" if turn.summary else turn.outcome)
-    if turn.server_lost:
-        parts.append(_server_loss_text(turn))
+    if turn.server_cause:
+        parts.append(server_text(turn))
     return "  ".join(parts)
 
 
-def break_lines(turn: Turn, quote: bool = True) -> list[str]:
-    """Return the lines that explain a break, or a miss that was the server's."""
-    place = f"Request {turn.index} ({printable(turn.file)}, line {turn.line}) after request {turn.predecessor}"
-    if not turn.cause:
-        return [f"{place}: {_server_loss_text(turn)}"]
-    took = "" if turn.seconds is None else f"; it took {format_quantity(turn.seconds, 's')}"
-    quotes = [f"  before: {printable(turn.before)}", f"  after:  {printable(turn.after)}"] if quote else []
-    return [
-        f"{place}: {turn.cause}, first at {turn.where}",
-        *quotes,
-        f"  {turn.lost_tokens:,} tokens of the prefix lost, {turn.uncached_tokens:,} of {turn.prompt_tokens:,} "
-        f"uncached{took}. {_server_loss_text(turn) if turn.server_lost else ''}".rstrip(),
-        f"  fix: {FIXES[turn.cause]}",
-    ]
+def change_text(turn: Turn) -> str:
+    """Return what the request's own change cost."""
+    if turn.head_cause:
+        return (
+            f"It could have shared {turn.change_tokens:,} more of its {turn.prompt_tokens:,} tokens with that request."
+        )
+    picture = ", beside a picture of unknown size" if turn.cause == "picture_removed" else ""
+    return (
+        f"{turn.lost_tokens:,} tokens of the prefix lost{picture}; {turn.change_tokens:,} of this request's "
+        f"{turn.prompt_tokens:,} read again."
+    )
+
+
+def finding_lines(turn: Turn) -> list[str]:
+    """Return the lines that explain a break, a missed head, or a loss that was the server's."""
+    place = f"Request {turn.index} ({printable(turn.file)}, line {turn.line})"
+    if turn.compared_with is not None:
+        place += f" {'after' if turn.predecessor is not None else 'starts anew, like'} request {turn.compared_with}"
+    if turn.seconds is not None:
+        place += f", {format_quantity(turn.seconds, 's')}"
+    if cause := turn.cause or turn.head_cause:
+        lines = [
+            f"{place}: {cause}, first at {turn.where}",
+            f"  before: {printable(turn.before)}",
+            f"  after:  {printable(turn.after)}",
+            f"  {change_text(turn)}",
+        ]
+        lines += [f"  also: {server_text(turn)}"] if turn.server_cause else []
+    else:
+        lines = [f"{place}: {server_text(turn)}"]
+    return lines + [f"  fix: {charge.fix}" for charge in sorted(charges_of(turn), key=lambda each: -each.tokens)]
 
 
 def cost_rows(costs: Sequence[CauseCost]) -> Rows:
-    timed = any(cost.seconds is not None for cost in costs)
-    rows = [["cause", "requests", "prefix lost", "uncached", "extra work", "seconds"]]
+    timed = any(cost.avoidable_s is not None for cost in costs)
+    rows = [["cause", "requests", "prefix lost", "uncached", "extra work", "avoidable seconds"]]
     for cost in costs:
         tokens = (f"{count:,}" for count in (cost.requests, cost.lost_tokens, cost.uncached_tokens, cost.extra_tokens))
-        rows.append([cost.cause, *tokens, "unknown" if cost.seconds is None else format_quantity(cost.seconds)])
+        rows.append([cost.cause, *tokens, "unknown" if cost.avoidable_s is None else format_quantity(cost.avoidable_s)])
     return rows if timed else [row[:-1] for row in rows]
 
 

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from labutils.traffic.audit.auditor import Turn
+from labutils.traffic.audit.findings.costs import totals_of
+from labutils.traffic.audit.findings.explanations import extra_tokens
+from labutils.traffic.audit.turns import Turn
 
 
 @dataclass
@@ -11,21 +13,26 @@ class RequestBars:
     title: str
     total: list[int]
     reused: list[int]
-    source: str  # of `reused`: "reported" if the server gave every count, and else "expected"
+    source: str  # of `reused`: reported by the server, inferred from its time, or expected from the prompts
     marked: list[Turn]  # the breaks, and the requests that the server lost
 
 
 def request_bars_of(audited: Sequence[Turn]) -> RequestBars:
-    counted = all(turn.cached_reported is not None for turn in audited)
-    reused = [(turn.cached_reported or 0) if counted else turn.cached_expected for turn in audited]
-    total = [turn.prompt_tokens for turn in audited]
-    broken = [turn for turn in audited if turn.cause]
-    again = sum(turn.reread_tokens for turn in broken)
-    title = f"{len(broken)} of {len(total):,} requests broke the cache, so {again:,} tokens were read again"
+    total = [turn.truncated_to or turn.prompt_tokens for turn in audited]
+    marked = [turn for turn in audited if turn.is_finding]
+    if marked:
+        again = sum(map(extra_tokens, marked))
+        title = f"{len(marked)} of {len(total):,} requests missed the cache, so {again:,} tokens were read again"
+    elif totals_of(audited, []).verdict == "all_clear":
+        title = f"None of {len(total):,} requests missed the cache"
+    else:
+        title = f"None of {len(total):,} requests changes an earlier one; the server's hits are not confirmed"
+    if cut := sum(turn.truncated for turn in audited):
+        title = f"The server truncated {cut:,} of {len(total):,} prompts"
     return RequestBars(
-        title=title if broken else f"None of {len(total):,} requests broke the cache",
+        title=title,
         total=total,
-        reused=list(map(min, total, reused)),
-        source="reported" if counted else "expected",
-        marked=[turn for turn in audited if turn.cause or turn.server_lost],
+        reused=[min(size, turn.cached_tokens) for size, turn in zip(total, audited, strict=True)],
+        source=" or ".join(sorted({turn.cached_source for turn in audited}, reverse=True)),
+        marked=marked,
     )

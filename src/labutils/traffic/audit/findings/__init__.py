@@ -1,0 +1,1 @@
+"""What an audit comes to: the cost of each cause, the advice, and the words for them."""

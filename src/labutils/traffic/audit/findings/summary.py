@@ -1,0 +1,107 @@
+"""The lines with which an audit opens: the verdict, the time that could be saved, and how."""
+
+from collections.abc import Sequence
+
+from labutils.stats import format_seconds
+from labutils.traffic.audit.auditor import Audit
+from labutils.traffic.audit.findings.advice import fix_for
+from labutils.traffic.audit.findings.costs import CauseCost, Totals, costs_by_cause, totals_of
+from labutils.traffic.audit.findings.explanations import counted, numbered
+from labutils.traffic.audit.turns import Turn
+
+MOST_CAUSES = 3
+_SOURCES = {"reported": "by the server's counts", "inferred": "inferred", "expected": "expected from the prompts"}
+
+
+def summary_lines(found: Audit) -> list[str]:
+    costs = costs_by_cause(found.turns)
+    lines = verdict_sentences(found, costs)
+    for number, cost in enumerate(costs[:MOST_CAUSES], 1):
+        lines += [f"{number}. {cause_line(cost)}", f"   {cost.fix}"]
+    return lines + warnings(found)
+
+
+def verdict_sentences(found: Audit, costs: Sequence[CauseCost]) -> list[str]:
+    totals = totals_of(found.turns, costs, found.damaged)
+    sentences = [
+        _truncation(found.turns),
+        _waiting(totals, len(found.turns)),
+        _accounting(totals, found.turns) if costs else None,
+        _evidence(found, totals),
+    ]
+    return [sentence for sentence in sentences if sentence]
+
+
+def cause_line(cost: CauseCost) -> str:
+    seconds = f"about {format_seconds(cost.avoidable_s)}, " if cost.avoidable_s else ""
+    pictures = ", beside pictures of unknown size" if cost.cause == "picture_removed" else ""
+    return f"{cost.cause}: {seconds}{cost.extra_tokens:,} extra tokens in {counted(cost.requests, 'request')}{pictures}"
+
+
+def warnings(found: Audit) -> list[str]:
+    """Return what has cost nothing in this recording, but is known to in the next conversation."""
+    if any("billing" in (turn.detail, turn.server_detail) for turn in found.turns):
+        return []
+    for step in (step for steps in found.steps for step in steps):
+        if step.shown.system and step.shown.system[0].kind == "billing" and not step.provider.hosted:
+            fix = fix_for("volatile_value", "billing", step.turn.server, step.turn.agent)
+            return [
+                "Also: the prompt opens with a line that differs in each conversation, so the next one will be read "
+                f"from its start. {fix}"
+            ]
+    return []
+
+
+def _truncation(turns: Sequence[Turn]) -> str | None:
+    cut = [turn for turn in turns if turn.truncated]
+    if not cut:
+        return None
+    least, most = (pick(turn.truncated_to or 0 for turn in cut) for pick in (min, max))
+    size = f"{most:,}" if least == most else f"between {least:,} and {most:,}"
+    return (
+        f"THE SERVER TRUNCATED {counted(len(cut), 'prompt')} to {size} tokens ({numbered([t.index for t in cut])}). "
+        f"The longest had about {max(turn.prompt_tokens for turn in cut):,}, so the model did not see all "
+        "that was sent."
+    )
+
+
+def _waiting(totals: Totals, requests: int) -> str | None:
+    if totals.waited_s is None:
+        return None
+    text = f"Waited {format_seconds(totals.waited_s)} for the server to read {counted(totals.timed_requests, 'prompt')}"
+    if totals.avoidable_s:
+        text += f", of which about {format_seconds(totals.avoidable_s)} was avoidable"
+    untimed = requests - totals.timed_requests
+    return f"{text}. Another {untimed:,} had no time that we can use." if untimed else f"{text}."
+
+
+def _accounting(totals: Totals, turns: Sequence[Turn]) -> str:
+    sources = {turn.cached_source for turn in turns if turn.is_finding or turn.summary}
+    how = "; ".join(text for source, text in _SOURCES.items() if source in sources)
+    text = f"Extra tokens read: {totals.extra_tokens:,} ({how}). Unexplained: {totals.unexplained_tokens:,}."
+    if totals.rounding_tokens:
+        text += f" Another {totals.rounding_tokens:,} were read again at the very end of prompts, which is normal."
+    return text
+
+
+def _evidence(found: Audit, totals: Totals) -> str | None:
+    unchecked = totals.follow_ups - totals.checked_follow_ups
+    if totals.verdict == "all_clear":
+        kinds = " and ".join(sorted({f"{turn.checked_by}s" for turn in found.turns if turn.checked_by}))
+        hits = sum(turn.checked_by is not None for turn in found.turns)
+        return (
+            f"Nothing broke the cache: the server's {kinds} show a hit wherever one was possible "
+            f"({counted(hits, 'request')})."
+        )
+    opening = "The requests only append. " if totals.verdict == "unchecked" and totals.follow_ups else ""
+    if unchecked:
+        return (
+            f"{opening}Not checked: whether the server kept its cache in {unchecked:,} of "
+            f"{counted(totals.follow_ups, 'follow-up')}. The recording has no cached count and no telling time for "
+            "them, and --replay measures that."
+        )
+    if totals.verdict != "unchecked":
+        return None
+    if found.damaged:
+        return f"{opening}Not checked: the lines that could not be read."
+    return "Not checked: whether the cache works. No request here that got an answer continues another."

@@ -1,0 +1,192 @@
+"""How many tokens each prompt has, whether the server cut it, and how many of them it could have reused."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from labutils.traffic.audit import layouts
+from labutils.traffic.audit.steps import Step
+from labutils.traffic.audit.turns import BYTES_PER_TOKEN
+
+BLOCK_TOKENS = 160  # servers round down to blocks of up to 128 tokens, and read a reply's opening again
+UNEVENNESS = 0.35  # how far a stretch of text may be from the tokens that its bytes suggest
+MOST_ANCESTORS = 300
+SMALLEST_CONTEXT = 2_048
+# After these, a prompt has about the same text as before, and so its count must go on growing.
+_SAME_TEXT = ("date", "volatile_value", "key_order", "reminder_removed", "template")
+
+
+@dataclass(slots=True)
+class Reusable:
+    """The tokens of a prompt that an earlier request left in the cache."""
+
+    least: float  # a server that reuses fewer has lost some
+    most: float
+
+
+def set_sizes(steps: Sequence[Step]) -> dict[Step, Reusable]:
+    largest: dict[tuple[str, str | None], int] = {}
+    for step in steps:
+        largest[_runner(step)] = max(largest.get(_runner(step), 0), _count(step))
+    whole: dict[Step, Step] = {}  # for each step, the latest of its conversation whose count is that of all its text
+    reusable = {}
+    for step in steps:
+        earlier = whole.get(step.basis) if step.basis and step.follows else None
+        _set_tokens(step, earlier, largest[_runner(step)])
+        if known := step if step.turn.sized_by == "scaled" else earlier:
+            whole[step] = known
+        if step.predicted_share is not None:
+            step.turn.cached_predicted = round(step.predicted_share * step.turn.prompt_tokens)
+        reusable[step] = _set_expected(step)
+    return reusable
+
+
+def _runner(step: Step) -> tuple[str, str | None]:
+    return step.shown.model, step.shown.options.get("num_ctx")
+
+
+def _count(step: Step) -> int:
+    return (step.reply.prompt_tokens or 0) if step.reply else 0
+
+
+def _set_tokens(step: Step, earlier: Step | None, largest: int) -> None:
+    turn, count = step.turn, _count(step)
+    per_byte = earlier.turn.prompt_tokens / earlier.size if earlier else 1 / BYTES_PER_TOKEN
+    estimate = step.rendered_tokens or step.size * per_byte
+    is_whole = bool(count) and not _counts_only_the_new(step, count, estimate)
+    if is_whole and step.provider.may_truncate and _is_cut(step, count, estimate, earlier, largest):
+        turn.truncated, turn.truncated_to, is_whole = True, count, False
+        estimate = max(estimate, count + 1)
+    if is_whole:
+        turn.prompt_tokens, turn.sized_by = count, "counted" if count == step.rendered_tokens else "scaled"
+    else:
+        turn.prompt_tokens = max(1, round(estimate))
+        turn.sized_by = "counted" if step.rendered_tokens else "estimated"
+
+
+def _counts_only_the_new(step: Step, count: int, estimate: float) -> bool:
+    """Return whether the count leaves out the cached part, as that of Ollama 0.30.0 does."""
+    if step.reply is None or step.reply.cached_tokens is not None or step.kept < step.size / 4:
+        return False
+    if step.server and step.server.version not in (None, "0.30.0"):
+        return False
+    new = estimate * (1 - step.kept / step.size)
+    return count < 0.75 * estimate and abs(count - new) < max(48, new / 2) and not _fills_a_context(step, count)
+
+
+def _context(step: Step) -> int | None:
+    asked = step.shown.options.get("num_ctx", "")
+    return int(asked) if asked.isdecimal() else (step.server.context if step.server else None)
+
+
+def _fills_a_context(step: Step, count: int) -> bool:
+    """Return whether the count is one that Ollama leaves when it cuts through a message: all or half of a context."""
+    known = _context(step)
+    for context in (count, count + 1, 2 * count - 4, 2 * count - 6):
+        if context == known or (known is None and context >= SMALLEST_CONTEXT and context.bit_count() == 1):
+            return True
+    return False
+
+
+def _is_cut(step: Step, count: int, estimate: float, earlier: Step | None, largest: int) -> bool:
+    if count < step.size / BYTES_PER_TOKEN / 2 - 64 and count < _surely_printed(step) / BYTES_PER_TOKEN / 2 - 64:
+        return True
+    context = _context(step)
+    if context and largest > context:  # the server has since been given a larger one
+        context = context if count <= context else None
+    is_the_limit = count >= context - 1 if context else step.provider.kind == "ollama" and count == largest
+    has_more_text = (is_the_limit and (context or count.bit_count() == 1)) or (
+        estimate > 1.1 * count and largest <= 2 * count
+    )
+    if has_more_text and _fills_a_context(step, count) and not step.provider.hosted:
+        return True
+    basis = step.basis
+    if not (basis and step.follows):
+        return False
+    if basis.turn.truncated and step.size >= basis.size and _context(basis) == _context(step):
+        return count < 0.97 * estimate or count <= _count(basis)
+    if earlier is not basis or (step.change and step.change.cause not in _SAME_TEXT):
+        return False
+    # The prompt has grown, so its count must have. Ollama drops the oldest messages until the rest fits.
+    per_byte = _count(basis) / basis.size
+    due = (step.size - basis.size - _may_be_dropped(step, basis)) * per_byte
+    if step.change:
+        due -= 24 + (basis.size - step.kept) * per_byte / 50
+    limit = context or max(SMALLEST_CONTEXT, 2 ** (largest - 1).bit_length())
+    passes_the_limit = _count(basis) + due > limit and not step.provider.hosted
+    grown = count - _count(basis)
+    return grown < (2 * due if due < 0 else (0.7 if passes_the_limit else 0.25) * due) - 4
+
+
+def _surely_printed(step: Step) -> int:
+    """Return the bytes of the prompt without what some templates leave out."""
+    thinking = sum(len(part.thinking) for part in step.shown.history)
+    return step.size - (0 if step.knows_layout else thinking)
+
+
+def _may_be_dropped(step: Step, basis: Step) -> int:
+    """Return the bytes by which an unknown template could have made the prompt shorter than the request."""
+    if step.server and step.server.layout:
+        return 0
+    old, new = basis.shown, step.shown
+    added = new.history[len(old.history) :]
+    dropped = sum(part.size if part.role == "system" else len(part.thinking.encode()) for part in added)
+    if layouts.ends_a_thinking_turn(old, new):
+        dropped += sum(len(part.thinking.encode()) for part in old.history)
+    if old.history[-1].role == "user" and new.history[-1].role == "tool":
+        dropped += sum(tool.size for tool in new.tools)
+    return dropped
+
+
+def _set_expected(step: Step) -> Reusable:
+    turn, basis = step.turn, step.basis
+    turn.uncached_tokens = turn.prompt_tokens
+    if basis is None:
+        return Reusable(0, 0)
+    by_own_rate = turn.prompt_tokens / step.size
+    comparable = basis.turn.sized_by == turn.sized_by and basis.shown.model == step.shown.model
+    previous = basis.turn.prompt_tokens if comparable else basis.size * by_own_rate
+    if comparable and turn.sized_by == "scaled" and step.kept < basis.size and not step.rendered:
+        expected, margin = _between_counts(basis, step.kept)
+    else:
+        expected = previous * min(1, step.kept / basis.size)
+        is_exact = comparable and (turn.sized_by == "counted" or (turn.sized_by == "scaled" and not step.change))
+        margin = 0 if is_exact else UNEVENNESS * expected
+    turn.cached_expected = min(turn.prompt_tokens, round(expected))
+    turn.uncached_tokens = turn.prompt_tokens - turn.cached_expected
+    turn.lost_tokens = max(1, round(previous) - turn.cached_expected) if turn.cause else 0
+    least = turn.cached_expected - margin
+    if turn.cause == "picture_removed":  # a picture has many tokens and no bytes
+        least = min(least, (1 - UNEVENNESS) * step.kept * by_own_rate)
+    if not step.knows_layout and basis.shown.tools != step.shown.tools:  # many templates put them first
+        least = 0
+    if basis.turn.failed or basis.turn.truncated:
+        least = min(least, _last_read(basis))
+    return Reusable(least - BLOCK_TOKENS, turn.cached_expected + margin + BLOCK_TOKENS)
+
+
+def _between_counts(basis: Step, kept: float) -> tuple[float, float]:
+    """Return the tokens in the first `kept` bytes of a prompt, and by how much that may be off.
+
+    Each earlier request that the prompt begins with has a count, which is exact for its place in the prompt.
+    """
+    low_bytes, low_tokens, high = 0, 0, basis
+    step, common = basis, float(basis.size)
+    for _ in range(MOST_ANCESTORS):
+        if not (step.follows and step.basis):
+            break
+        step, common = step.basis, min(common, step.kept)
+        if step.size <= common and step.turn.sized_by == "scaled":
+            if step.size <= kept:
+                low_bytes, low_tokens = step.size, step.turn.prompt_tokens
+                break
+            high = step
+    between = max(0, high.turn.prompt_tokens - low_tokens)
+    share = (kept - low_bytes) / max(1, high.size - low_bytes)
+    return low_tokens + share * between, UNEVENNESS * between * min(share, 2 * (1 - share))
+
+
+def _last_read(step: Step) -> int:
+    """Return the tokens that a failed request is sure to have left in the cache: those of the last good one."""
+    while step.turn.failed and step.follows and step.change is None and step.basis:
+        step = step.basis
+    return 0 if step.turn.failed or step.turn.truncated else step.turn.prompt_tokens

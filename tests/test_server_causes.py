@@ -1,0 +1,364 @@
+"""What the server did, and why: on made-up replies, on cases from public bug reports, and on a real llama-server."""
+
+import copy
+import json
+import random
+import re
+from collections import Counter
+
+import pytest
+import requests
+from hypothesis import given
+from hypothesis import strategies as st
+
+from labutils.traffic.audit.auditor import audit
+from labutils.traffic.audit.findings.against import gain_between, gain_lines
+from labutils.traffic.audit.findings.costs import charges_of, costs_by_cause, totals_of
+from labutils.traffic.audit.findings.summary import summary_lines
+from labutils.traffic.audit.prompt_patterns import shared_length
+from labutils.traffic.record.proxy import recording
+from support import servers, talks
+from support.commands import labutils, pages_of
+from support.data import unpacked_data
+from support.talks import assistant, conversation, tool, user
+
+ALL_CLEAR = "Nothing broke the cache"
+TITLE = {"model": "m", "messages": [user("Give this chat a title.")]}
+OLLAMA = {"kind": "ollama", "version": "0.24.0", "context": 32_768}
+
+
+def turns_of(count=3, **more):
+    """Requests of about 3,000 tokens, that grow by a few hundred."""
+    return [copy.deepcopy(request) | more for request in conversation(count, system=talks.SYSTEM * 12, words=250)]
+
+
+def tokens_in(request):
+    return len(json.dumps([request["messages"], request.get("tools")])) // 4
+
+
+def recorded(file, sent, api="chat", server=None, missed=(), pause_before=None, reply=None):
+    """A server that holds every prompt, but for those of the `missed` requests, and reads 500 tokens a second."""
+    held, now, lines = [], 0, []
+    for index, request in enumerate(sent):
+        path, body = talks.APIS[api](request)
+        earlier = [old for old in held if old["messages"] == request["messages"][: len(old["messages"])]]
+        tokens, cached = tokens_in(request), 0 if index in missed else max(map(tokens_in, earlier), default=0)
+        seconds = 0.02 + (tokens - cached) / 500
+        counts = {"prompt_tokens": tokens, "cached_tokens": cached, "wait_s": seconds, "total_s": seconds + 1}
+        now += 900 if index == pause_before else 20
+        counts = reply(index, counts) if reply else counts
+        lines.append({"ts": now, "path": path, "server": server, "reply": counts, "request": body})
+        held.append(request)
+    file.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    return audit([file])
+
+
+def without_count(index, reply):
+    return reply | {"cached_tokens": None}
+
+
+def losses(found):
+    return {turn.index: turn.server_cause for turn in found.turns if turn.server_cause}
+
+
+def said(found):
+    return "\n".join(summary_lines(found))
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "r.jsonl"
+
+
+REPLY_SHAPES = {
+    "count": None,
+    "time": without_count,
+    "null": lambda i, r: (
+        r | {"cached_tokens": r["cached_tokens"] or None, "fields": {"usage.prompt_tokens_details": None}}
+    ),
+    "absent": lambda index, reply: reply | {"cached_tokens": reply["cached_tokens"] or None},
+}
+
+
+@pytest.mark.parametrize("shape", REPLY_SHAPES)
+@given(missed=st.sets(st.integers(1, 5)))
+def test_the_all_clear_comes_exactly_when_no_follow_up_missed(tmp_path_factory, shape, missed):
+    found = recorded(tmp_path_factory.getbasetemp() / "r.jsonl", turns_of(), missed=missed, reply=REPLY_SHAPES[shape])
+    assert (ALL_CLEAR in said(found)) == (not missed)
+    assert losses(found) == dict.fromkeys(missed, "unknown")
+    totals = totals_of(found.turns, costs_by_cause(found.turns))
+    assert totals.unexplained_tokens == totals.extra_tokens == sum(found.turns[at - 1].prompt_tokens for at in missed)
+
+
+def test_with_no_evidence_it_says_what_was_not_checked(file):
+    instant = {"cached_tokens": None, "wait_s": 0.01, "total_s": 0.01}
+    for found in (audit([talks.write(file, turns_of())]), recorded(file, turns_of(), reply=lambda i, r: r | instant)):
+        assert ALL_CLEAR not in said(found) and "Not checked: whether the server kept its cache in 5 of 5" in said(
+            found
+        )
+    assert "Not checked: whether the cache works" in said(recorded(file, turns_of()[:1]))
+
+
+def test_zeros_are_believed_unless_the_times_show_hits(file):
+    assert len(losses(recorded(file, turns_of(), "responses", missed=range(6)))) == 5
+    found = recorded(file, turns_of(), "responses", missed=[3], reply=lambda i, reply: reply | {"cached_tokens": 0})
+    assert losses(found) == {3: "unknown"} and found.turns[3].server_lost == "inferred"
+
+
+def test_a_warm_first_request_or_a_held_back_tool_call_is_no_miss(file):
+    def warm_start(index, reply):
+        seconds = reply["wait_s"] if index else 0.15
+        return reply | {"cached_tokens": None, "wait_s": seconds, "total_s": seconds + 4, "output_tokens": 100}
+
+    def long_tool_call(index, reply):
+        written = {"wait_s": reply["wait_s"] + 16, "total_s": reply["wait_s"] + 16.001, "output_tokens": 400}
+        return without_count(index, reply) | (written if index == 3 else {"output_tokens": 25})
+
+    assert losses(recorded(file, turns_of(), reply=warm_start)) == {}
+    found = recorded(file, turns_of(), reply=long_tool_call)
+    assert losses(found) == {} and found.turns[3].waited_s < 1
+
+
+@pytest.mark.parametrize("server", [None, OLLAMA | {"context": 4096}])
+@pytest.mark.parametrize("cut", ["oldest messages", "to the context", "to half"])
+def test_truncation_is_the_headline_and_fails_the_check(file, server, cut):
+    sent = turns_of(7)
+
+    def cutting(index, reply):
+        messages = list(sent[index]["messages"])
+        while tokens_in(sent[index] | {"messages": messages}) > 4096:
+            del messages[1]
+        left = {"to the context": 4096, "to half": 2050}.get(cut, tokens_in(sent[index] | {"messages": messages}))
+        return without_count(index, reply) | ({"prompt_tokens": left} if reply["prompt_tokens"] > 4096 else {})
+
+    found = recorded(file, sent, "ollama", server, reply=cutting)
+    too_long = [index for index, request in enumerate(sent) if tokens_in(request) > 4096]
+    assert 3 < len(too_long) < len(sent) and losses(found) == dict.fromkeys(too_long, "truncated")
+    done = labutils("audit", file, "--fail-on-break", cwd=file.parent, expect=1)
+    assert done.stdout.startswith("THE SERVER TRUNCATED") and "OLLAMA_CONTEXT_LENGTH" in done.stdout
+
+
+def test_a_count_that_leaves_out_thinking_or_cached_tokens_is_no_truncation(file):
+    sent = turns_of()
+    for request in sent:
+        for message in request["messages"]:
+            message |= {"reasoning_content": talks.text(400, "thought")} if message.get("tool_calls") else {}
+
+    def earlier_thinking_dropped(index, reply):
+        dropped = sum("reasoning_content" in message for message in sent[index]["messages"][:-2])
+        return {"prompt_tokens": reply["prompt_tokens"] - 500 * dropped, "wait_s": 0, "total_s": 0}
+
+    def only_the_new(index, reply):  # as Ollama 0.30.0 counts
+        return without_count(index, reply) | {"prompt_tokens": reply["prompt_tokens"] - reply["cached_tokens"]}
+
+    assert losses(recorded(file, sent, "ollama", reply=earlier_thinking_dropped)) == {}
+    assert losses(recorded(file, turns_of(), "ollama", reply=only_the_new)) == {}
+
+
+@pytest.mark.parametrize("reply", [None, without_count])
+def test_evictions_name_their_requests_and_pauses_their_length(file, reply):
+    sent = turns_of()
+    sent[2:2] = [TITLE, TITLE | {"messages": [user("Suggest a next question.")]}]
+    found = recorded(file, sent, server=OLLAMA | {"version": "0.40.1"}, missed=[4, 6], pause_before=6, reply=reply)
+    assert losses(found) == {4: "evicted", 6: "expired"} and found.turns[4].evicted_by == (2, 3)
+    assert "OLLAMA_KEEP_ALIVE" in said(found)
+
+
+def test_advice_suits_the_server(file):
+    found = recorded(file, turns_of(model="claude-x"), "anthropic", missed=[3], pause_before=3)
+    assert losses(found) == {3: "expired"} and "OLLAMA" not in said(found) and "1h" in said(found)
+    found = recorded(file, turns_of(), server={"kind": "llama-server"}, missed=[3], pause_before=3)
+    assert losses(found) == {3: "unknown"}  # it has no expiry
+
+
+def test_an_option_is_blamed_unless_the_server_shows_that_it_did_not_matter(file):
+    sent = turns_of()
+    sent[3:] = [request | {"options": {"num_batch": 256}} for request in sent[3:]]
+    for found in (audit([talks.write(file, sent, "ollama")]), recorded(file, sent, "ollama", missed=[3])):
+        assert [turn.cause for turn in found.turns] == [None, None, None, "request_option", None, None]
+        assert losses(found) == {3: "reloaded"} and "same num_batch" in said(found)
+    assert ALL_CLEAR in said(recorded(file, sent, "ollama"))
+
+    sent = turns_of()
+    sent.insert(2, TITLE | {"options": {"num_ctx": 2048}})
+    found = recorded(file, sent, "ollama", missed=[3])
+    assert losses(found) == {3: "reloaded"} and found.turns[3].evicted_by == (2,) and "same num_ctx" in said(found)
+
+    sent = turns_of(model="gpt-5")
+    sent[-1]["response_format"] = {"type": "json_schema", "json_schema": {"name": "a"}}
+    assert recorded(file, sent, missed=[5]).turns[-1].where == "response_format"
+    assert audit([talks.write(file, sent, server={"kind": "llama-server"})]).turns[-1].outcome == "append"
+
+
+def test_a_change_that_the_server_ignored_is_no_break(file):
+    sent = turns_of()
+    sent[3:] = [request | {"reasoning_effort": "low"} for request in sent[3:]]
+    assert recorded(file, sent, missed=[3]).turns[3].cause == "effort"
+    assert ALL_CLEAR in said(recorded(file, sent)) and ALL_CLEAR in said(recorded(file, sent, reply=without_count))
+
+
+def test_anthropic_puts_tools_first_and_leaves_deferred_ones_out(file):
+    bodies = [talks.as_anthropic(request)[1] for request in turns_of(model="claude-x")]
+    for index, body in enumerate(bodies):
+        body["tools"] += [{"name": "later", "input_schema": {}, "defer_loading": True}] * (index >= 2)
+        body["tools"][:0] = [{"name": "first", "input_schema": {}}] * (index >= 4)
+    file.write_text("".join(json.dumps({"path": "/v1/messages", "request": body}) + "\n" for body in bodies))
+    breaks = [turn for turn in audit([file]).turns if turn.cause]
+    assert [(turn.index, turn.cause) for turn in breaks] == [(4, "tool_list")] and breaks[0].cached_expected < 10
+
+
+@pytest.mark.parametrize(
+    ("layout", "detail"),
+    [({}, None), ({"late_system": "first"}, "late_system"), ({"thinking": "last turn"}, "thinking")],
+)
+def test_what_the_recorder_learnt_of_the_template_finds_its_breaks(file, layout, detail):
+    sent = turns_of(2)
+    for request in sent[1:]:
+        request["messages"][2]["reasoning_content"] = talks.text(50, "thought")
+    for request in sent[2:]:
+        request["messages"].insert(5, {"role": "system", "content": "Only read from now on."})
+    turns = audit([talks.write(file, sent, server=OLLAMA | {"layout": layout})]).turns
+    assert [turn.detail for turn in turns] == [None, None, detail, None]
+    assert [turn.cause for turn in turns] == [None, None, detail and "template", None]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [("build 4.2.{0}a{0}", "volatile_value"), ("Today is {0} May 2026", "date"), ("In /{1}", "system_prompt_edit")],
+)
+def test_a_new_conversation_that_misses_a_shared_head_is_explained(file, line, cause):
+    systems = [f"{line.format(seed + 1, talks.text(1, seed))}\n{talks.SYSTEM * 12}" for seed in range(3)]
+    sent = [request for seed, system in enumerate(systems) for request in [TITLE, *conversation(1, seed, system)]]
+    found = recorded(file, sent)
+    assert {turn.index: turn.head_cause for turn in found.turns if turn.is_finding} == {4: cause, 7: cause}
+    assert found.turns[4].change_tokens > 0.9 * found.turns[4].prompt_tokens and ALL_CLEAR not in said(found)
+
+
+def test_against_gives_the_saving_only_for_the_same_work(tmp_path):
+    files = [tmp_path / name for name in ("before.jsonl", "after.jsonl")]
+    sent = turns_of()
+    before, after = recorded(files[0], [*sent[:3], TITLE, *sent[3:]], missed=[4]), recorded(files[1], sent)
+    saved_s = tokens_in(sent[2]) / 500 + before.turns[3].seconds
+    assert gain_between(before, after).saved_s == pytest.approx(saved_s)
+    assert "added" in gain_lines(gain_between(after, before))[0]
+    done = labutils("audit", files[0], "--against", files[1], "--json", "--report", "a.pdf", cwd=tmp_path)
+    assert json.loads(done.stdout)["against"]["saved_s"] == pytest.approx(saved_s)
+    assert "The fix saved" in pages_of(tmp_path / "a.pdf")[0]
+
+    shorter = gain_between(before, recorded(files[1], sent[:3]))
+    assert shorter.saved_s is None and "not hold the same work" in gain_lines(shorter)[0]
+    assert "Not measured" in gain_lines(gain_between(before, audit([talks.write(files[1], sent)])))[0]
+
+
+CASES = {
+    "outgrows_context": dict.fromkeys(range(7, 11), "truncated"),
+    "null_on_miss": dict.fromkeys([2, 4, 6, 8], "unknown"),
+    "new_sessions": dict.fromkeys([1, 2], "volatile_value"),
+    "title_evicts": dict.fromkeys([3, 5], "evicted"),
+    "ttl_expired": {2: "expired"},
+    "stepped_restore": dict.fromkeys([1, 2, 3], "stepped"),
+    "num_ctx_grows": dict.fromkeys([1, 2, 3], "request_option.num_ctx"),
+    "cache_key_random": dict.fromkeys([1, 2, 3], "request_option.prompt_cache_key"),
+    "no_markers": dict.fromkeys([1, 2, 3], "provider_rule.no_markers"),
+    "lookback_20": {2: "provider_rule.look_back"},
+    "billing_block_ignored": {},
+    "sliding_window": dict.fromkeys([3, 4, 5], "sliding_window"),
+    "image_pruned": {2: "picture_removed"},
+    "thinking_stripped": {3: "thinking_removed"},
+    "argument_order": {2: "key_order"},
+    "rag_moves": dict.fromkeys([1, 2, 3], "moved_text"),
+    "generate_with_clock": dict.fromkeys([1, 2, 3, 4], "volatile_value"),
+    "same_greeting": {},
+    "few_shot": {},
+}
+
+
+def test_cases_in_the_shape_of_public_bug_reports_get_their_answers(tmp_path):
+    folder = unpacked_data("audit-cases.tar.xz", tmp_path)
+    for name, answer in CASES.items():
+        found = audit([folder / f"{name}.jsonl"])
+        charges = [charge for turn in found.turns for charge in charges_of(turn)]
+        assert {c.turn.index: ".".join(filter(None, [c.cause, c.detail])) for c in charges} == answer, name
+        assert (ALL_CLEAR in said(found)) == (name == "billing_block_ignored")
+
+
+def random_work(seed):
+    """Return (request, kind): a conversation with random edits, and unrelated requests in between."""
+    chance = random.Random(seed)
+    lines = [talks.text(60, (seed, line)) for line in range(chance.randint(20, 50))]
+    lines.insert(chance.randrange(len(lines)), "Clock: 09:00:00")
+    messages = [{"role": "system", "content": "\n".join(lines)}, user(talks.text(30, seed))]
+    work, is_calm = [(messages, "start")], chance.random() < 0.15
+    for turn in range(9):
+        messages, kind = copy.deepcopy(messages), "append"
+        results = [message for message in messages if message["role"] == "tool" and len(message["content"]) > 20]
+        if not is_calm and chance.random() < 0.3:
+            side = [{"role": "system", "content": talks.text(chance.randint(20, 1200), (seed, turn))}, user("Title?")]
+            work.append((side, "side"))
+        if not is_calm and (draw := chance.random()) < 0.15:
+            messages[0]["content"] = re.sub(r"Clock: [\d:]+", f"Clock: 09:1{turn}:00", messages[0]["content"])
+            kind = "volatile_value"
+        elif not is_calm and draw < 0.45 and results:
+            chance.choice(results)["content"], kind = "[cleared]", "tool_result_rewritten"
+        call = {"id": f"c{turn}", "type": "function", "function": {"name": "read", "arguments": "{}"}}
+        result = {
+            "role": "tool",
+            "tool_call_id": f"c{turn}",
+            "content": talks.text(chance.randint(50, 700), (seed, -turn)),
+        }
+        messages += [assistant("") | {"tool_calls": [call]}, result]
+        work.append((messages, kind))
+    settings = {"model": "m", "max_tokens": 2, "tool_choice": "none"}
+    return [
+        (settings | {"messages": sent} | ({} if kind == "side" else {"tools": [tool("read")]}), kind)
+        for sent, kind in work
+    ]
+
+
+def true_costs(work, url, undisturbed_url, through, loses_to_any):
+    """Send the work. Return for each request the tokens read again, by the causes that each share may be given."""
+    costs, previous = [], None
+    for request, kind in work:
+        cached = requests.post(f"{through}/v1/chat/completions", json=request).json()["timings"]["cache_n"]
+        costs.append({})
+        if kind == "side":
+            continue
+        alone = requests.post(f"{undisturbed_url}/v1/chat/completions", json=request).json()["timings"]["cache_n"]
+        text = requests.post(f"{url}/apply-template", json=request).json()["prompt"]
+        tokens = requests.post(f"{url}/tokenize", json={"content": text}).json()["tokens"]
+        if previous:
+            shared = shared_length(previous, tokens)
+            follows_another = work[len(costs) - 2][1] == "side"
+            by_the_server = {"evicted"} if follows_another and cached < alone - 16 else {"stepped"}
+            if follows_another and loses_to_any and cached < 16:
+                by_the_server.add("evicted")  # either would have cost it all
+            costs[-1] = {(kind,): min(len(previous), len(tokens)) - shared, tuple(by_the_server): shared - cached}
+        previous = tokens
+    return costs
+
+
+@pytest.mark.server
+@pytest.mark.parametrize("seeds", [range(1), pytest.param(range(10, 20), marks=pytest.mark.long)])
+def test_on_llama_server_no_miss_gets_the_all_clear_and_reread_tokens_get_their_cause(tmp_path, seeds):
+    right, total, verdicts = Counter(), Counter(), set()
+    for form in ("plain", "sliding", "hybrid"):
+        for flags in (["-np", "1", "--cache-ram", "0"], ["-np", "1"]):
+            model, flags = servers.builtin_gguf(form), ["-c", "32768", *flags]
+            with servers.llama_server(model, *flags) as url, servers.llama_server(model, *flags) as undisturbed:
+                for seed in seeds:
+                    file, work = tmp_path / "r.jsonl", random_work(f"{form} {flags} {seed}")
+                    file.unlink(missing_ok=True)
+                    with recording(url, file) as through:
+                        truth = true_costs(work, url, undisturbed, through, "--cache-ram" in flags)
+                    found = audit([file])
+                    missed = any(sum(costs.values()) > 160 for costs in truth)
+                    assert not (missed and ALL_CLEAR in said(found))
+                    verdicts.add(ALL_CLEAR in said(found))
+                    for turn, costs in zip(found.turns, truth, strict=True):
+                        for causes, tokens in costs.items():
+                            charged = sum(each.tokens for each in charges_of(turn) if each.cause in causes)
+                            total[form] += max(0, tokens)
+                            right[form] += max(0, min(tokens, charged))
+    print({form: f"{right[form]:,} of {total[form]:,}" for form in total})
+    assert min(total.values()) > 1_000 and right.total() > 0.95 * total.total(), (right, total)
+    assert verdicts == {True, False} or len(seeds) < 10
