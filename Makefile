@@ -22,7 +22,7 @@ export JUPYTER_CONFIG_DIR := $(CURDIR)/.labutils/jupyter
 # Options count only from make's command line: shells and conda set HOST for reasons of their own.
 # They reach the command through the environment, so that any value stays one word.
 OPTIONS := HOST MODEL DEPTH_MODEL MINUTES TOKENS DEPTH REPEATS ONLY RUN DOWNLOAD YES API_KEY_ENV HEADER ALSO JSON OUT \
-	TRACES LOGS AGENTS UPSTREAM PORT FILE REPLAY MY_LOGS
+	TRACES LOGS AGENTS UPSTREAM PORT FILE REPLAY MY_LOGS PROMPT SERVER_KIND TRY WORKLOAD
 GIVEN := $(foreach name,$(.VARIABLES),$(if $(findstring command,$(origin $(name))),$(name)))
 ifneq ($(filter-out $(OPTIONS) CONDA_TOOL,$(GIVEN)),)
 $(error Unknown option $(filter-out $(OPTIONS) CONDA_TOOL,$(GIVEN)). The options are: $(OPTIONS))
@@ -33,7 +33,7 @@ switch = $(if $(filter 1 y Y yes YES true,$(call given,$(1))),$(2))
 SERVER = $(call option,HOST,--host=) $(call option,MODEL,--model=) $(call switch,DOWNLOAD,--download) \
 	$(call option,API_KEY_ENV,--api-key-env=) $(call option,HEADER,--header=) $(call switch,YES,--yes)
 
-.PHONY: help study check report explore record audit agents reference bench setup test test-all test-quick lint clean always
+.PHONY: help study tune check report explore record audit agents reference bench setup test test-all test-quick lint clean always
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' Makefile
@@ -43,7 +43,13 @@ study: setup ## Run the notebooks against a real server and write the PDF
 	@$(LAB) study $(SERVER) $(call option,DEPTH_MODEL,--depth-model=) $(call option,MINUTES,--minutes=) \
 		$(call option,TOKENS,--tokens=) $(call option,DEPTH,--depth=) $(call option,REPEATS,--repeats=) \
 		$(call option,ONLY,--only=) $(call option,RUN,--run=) $(call option,TRACES,--traces=) \
-		$(call option,LOGS,--logs=) $(if $(call given,ALSO),--also $$ALSO)
+		$(call option,LOGS,--logs=) $(call option,PROMPT,--prompt=) $(if $(call given,ALSO),--also $$ALSO)
+
+tune: setup ## Which server settings should I use? Tries them on private servers
+	@$(LAB) tune $(call option,SERVER_KIND,--server=) $(call option,HOST,--host=) $(call option,MODEL,--model=) \
+		$(call switch,DOWNLOAD,--download) $(call option,MINUTES,--minutes=) $(call option,TOKENS,--tokens=) \
+		$(call option,WORKLOAD,--workload=) $(call option,RUN,--run=) $(call switch,JSON,--json) \
+		$(if $(call given,TRY),$$(printf ' --try=%s' $$TRY))
 
 check: setup ## Is the prompt cache working on my server and model?
 	@$(LAB) check $(SERVER) $(call switch,JSON,--json)

@@ -6,6 +6,7 @@ reference.py [TRACES] [--keep-trials]      with the flag, the last measurement i
 import shutil
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
 
 from labutils.common.files import write_json
@@ -14,6 +15,7 @@ from labutils.runs.records import PlanEntry
 from labutils.traffic.agents.description import pick_agents
 from labutils.traffic.agents.schema import read_agents
 from labutils.traffic.logs.download import downloaded_traces
+from labutils.traffic.own_prompt import read_prompt
 from support import servers
 
 # On two cores, SmolLM2 takes minutes to read the article's prompt. Only cases A to E are measured at that size.
@@ -60,6 +62,10 @@ with servers.ollama() as url:
             manifest.plan.setdefault(name, PlanEntry(parameters=parameters))
     labutils(*study, "--only", "1,2", "--minutes", 600)
     labutils(*study, "--only", "0,3,4,5,6,7,8,9", "--repeats", 6, "--minutes", 24, "--traces", traces)
+    with tempfile.NamedTemporaryFile("w") as example:
+        print(*read_prompt(None).lines, sep="\n", file=example, flush=True)
+        labutils(*study, "--only", "10,11", "--minutes", 10, "--prompt", example.name)
+    labutils("tune", "--host", url, "--run", FRESH, "--model", "builtin", "--minutes", 5)
 shutil.rmtree(REFERENCE, ignore_errors=True)
 shutil.copytree(FRESH, REFERENCE, ignore=shutil.ignore_patterns(".*", "report.pdf"))
 labutils("report", REFERENCE)

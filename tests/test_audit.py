@@ -245,9 +245,9 @@ def test_a_sub_agent_that_borrows_the_history_is_not_threaded_into_its_parent(ro
         borrowed = [*request["messages"][1:], assistant("Done."), user(f"Look at the above. {talks.text(30, 'task')}")]
         side = {"model": "m", "messages": [{"role": "system", "content": role}, *borrowed], "tools": [tool("note")]}
         requests += [request, side | {"reasoning_effort": "high"}]
-    found = verdicts(talks.write(tmp_path / "r.jsonl", requests[:-1]))
+    found = verdicts(talks.write(tmp_path / "r.jsonl", requests))
     assert found[2::2] == [(index, "append", None) for index in (0, 2, 4)]
-    assert [outcome for _, outcome, _ in found[1::2]] == ["start"] * 3
+    assert [outcome for _, outcome, _ in found[1::2]] == ["start"] * 4
 
 
 def test_markers_parts_and_key_order_outside_a_schema_break_nothing(tmp_path):
@@ -378,6 +378,15 @@ def test_a_long_window_that_slides_every_turn_is_one_conversation(tmp_path):
     slid = [request | {"messages": [request["messages"][0], *request["messages"][1:][-19:]]} for request in requests]
     found = verdicts(talks.write(tmp_path / "r.jsonl", slid))
     assert found[5:] == [(index, "break", "sliding_window") for index in range(4, 39)]
+
+
+@pytest.mark.parametrize("kept", [3, 4])
+def test_a_window_of_one_exchange_is_still_one_conversation(kept, tmp_path):
+    history = [(user, assistant)[at % 2](talks.text(20, at)) for at in range(11)]
+    system = {"role": "system", "content": "Be brief."}
+    requests = [{"model": "m", "messages": [system, *history[:end][-kept:]]} for end in range(3, 12, 2)]
+    found = verdicts(talks.write(tmp_path / "r.jsonl", requests))
+    assert found[1:] == [(index, "break", "sliding_window") for index in range(4)]
 
 
 def test_recordings_join_the_table_of_turns_unless_they_are_scripted(tmp_path):

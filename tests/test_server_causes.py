@@ -20,10 +20,9 @@ from labutils.traffic.record.proxy import recording
 from support import servers, talks
 from support.commands import labutils, pages_of
 from support.data import unpacked_data
-from support.talks import assistant, conversation, tool, user
+from support.talks import TITLE, assistant, conversation, tool, user
 
 ALL_CLEAR = "Nothing broke the cache"
-TITLE = {"model": "m", "messages": [user("Give this chat a title.")]}
 OLLAMA = {"kind": "ollama", "version": "0.24.0", "context": 32_768}
 
 
@@ -45,6 +44,7 @@ def recorded(file, sent, api="chat", server=None, missed=(), pause_before=None, 
         tokens, cached = tokens_in(request), 0 if index in missed else max(map(tokens_in, earlier), default=0)
         seconds = 0.02 + (tokens - cached) / 500
         counts = {"prompt_tokens": tokens, "cached_tokens": cached, "wait_s": seconds, "total_s": seconds + 1}
+        counts["output_tokens"] = 25
         now += 900 if index == pause_before else 20
         counts = reply(index, counts) if reply else counts
         lines.append({"ts": now, "path": path, "server": server, "reply": counts, "request": body})
@@ -105,6 +105,33 @@ def test_zeros_are_believed_unless_the_times_show_hits(file):
     assert losses(found) == {3: "unknown"} and found.turns[3].server_lost == "inferred"
 
 
+@pytest.mark.parametrize("load_s", [20, 90])
+@pytest.mark.parametrize("count", [None, 0])
+def test_a_first_request_that_loads_the_model_makes_no_miss_look_like_a_hit(file, load_s, count):
+    def slow_start(index, reply):
+        wait_s = reply["wait_s"] / 4 + (0 if index else load_s)
+        return reply | {"cached_tokens": count, "wait_s": wait_s, "total_s": wait_s + 1}
+
+    assert ALL_CLEAR not in said(recorded(file, turns_of(), missed=range(6), reply=slow_start))
+
+
+@pytest.mark.parametrize(("block", "cause"), [(16, None), (256, None), (528, None), (1_664, "stepped")])
+def test_small_blocks_are_rounding_and_large_ones_are_steps(file, block, cause):
+    found = recorded(file, turns_of(8), reply=lambda i, r: r | {"cached_tokens": r["cached_tokens"] // block * block})
+    assert set(losses(found).values()) == {cause} - {None} and (ALL_CLEAR in said(found)) == (cause is None)
+
+
+def test_padding_that_takes_few_tokens_is_no_truncation(file):
+    sent = turns_of()
+    for request in sent[3:]:
+        request["messages"][7]["content"] += f"| a{' ' * 200}|\n" * 300
+
+    def squeezed(index, reply):
+        return {"prompt_tokens": reply["prompt_tokens"] - 14_500 * (index >= 3)}
+
+    assert losses(recorded(file, sent, "ollama", reply=squeezed)) == {}
+
+
 def test_a_warm_first_request_or_a_held_back_tool_call_is_no_miss(file):
     def warm_start(index, reply):
         seconds = reply["wait_s"] if index else 0.15
@@ -112,7 +139,7 @@ def test_a_warm_first_request_or_a_held_back_tool_call_is_no_miss(file):
 
     def long_tool_call(index, reply):
         written = {"wait_s": reply["wait_s"] + 16, "total_s": reply["wait_s"] + 16.001, "output_tokens": 400}
-        return without_count(index, reply) | (written if index == 3 else {"output_tokens": 25})
+        return without_count(index, reply) | (written if index == 3 else {})
 
     assert losses(recorded(file, turns_of(), reply=warm_start)) == {}
     found = recorded(file, turns_of(), reply=long_tool_call)

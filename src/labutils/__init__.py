@@ -6,15 +6,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from labutils.common.errors import LabError
     from labutils.measure.notebook.run import open_run
+
+    pass  # TODO
     from labutils.runs.saved_run import load_run
 
 __version__ = "0.2.2"
-__all__ = ["LabError", "load_run", "open_run"]
+__all__ = ["LabError", "load_run", "open_run", "open_tuning"]
 
 _HOMES = {
     "LabError": "common.errors",
     "load_run": "runs.saved_run",
     "open_run": "measure.notebook.run",
+    "open_tuning": "measure.notebook.tuning",
 }
 
 

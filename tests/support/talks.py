@@ -52,6 +52,9 @@ Request id: q7k
 """
 
 
+TITLE = {"model": "m", "messages": [user("Give this chat a title.")]}
+
+
 def conversation(turns, seed=0, system=SYSTEM, words=60):
     """Two requests a turn: the user's message, then a tool's result."""
     messages = [{"role": "system", "content": system}]

@@ -107,6 +107,10 @@ def published() -> Published:
     return msgspec.toml.decode(paths.bundled("data/published/claims.toml").read_bytes(), type=Published)
 
 
+TUNE = "tune"
+_WITHOUT_CLAIMS = ("10_resume", "11_capacity", "12_my_prompt", TUNE)
+
+
 def is_judging_notebook(notebook: str) -> bool:
     """Return whether this is one of the shipped notebooks, which alone give a run its verdicts."""
-    return any(claim.notebook == notebook for claim in published().claims.values())
+    return notebook in _WITHOUT_CLAIMS or any(claim.notebook == notebook for claim in published().claims.values())

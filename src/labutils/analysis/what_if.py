@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from labutils.analysis.cost_model import CostModel
+from labutils.analysis.resume import Resume
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,11 @@ PRESETS = {
 }
 
 
-def predict(cost: CostModel, conversation: PlannedConversation) -> pd.DataFrame:
-    """Return one row for each turn: its tokens, its predicted wait, and the wait if nothing ever broke."""
+def predict(cost: CostModel, conversation: PlannedConversation, resume: Resume | None = None) -> pd.DataFrame:
+    """Return one row for each turn: its tokens, its predicted wait, and the wait if nothing ever broke.
+
+    With no `resume`, the model is taken to resume exactly at each change.
+    """
     sizes = np.arange(min(conversation.head, conversation.length), conversation.length + 1, conversation.turn_tokens)
     previous = np.concatenate([[0], sizes[:-1]])
     turn = np.arange(1, len(sizes) + 1)
@@ -35,6 +39,8 @@ def predict(cost: CostModel, conversation: PlannedConversation) -> pd.DataFrame:
     due = (since >= 0) & (since % conversation.break_every == 0) if conversation.break_every else since == 0
     broken = due & (turn > 1) & (conversation.first_break > 0)
     cached = np.where(broken, np.round(previous * conversation.position), previous).astype(int)
+    if resume:
+        cached = np.array([resume.cached(*each) for each in zip(cached, previous, strict=True)])
     return pd.DataFrame(
         {
             "turn": turn,

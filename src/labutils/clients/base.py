@@ -61,6 +61,14 @@ class Client(ABC):
         """Return the context that the server really gave the model, where it tells."""
         return None
 
+    def seconds_to_expiry(self, model: str) -> float | None:
+        """Return how long the model will stay loaded if no request comes, where the server tells."""
+        return None
+
+    def shown_settings(self) -> dict[str, str]:
+        """Return those of its settings that the server shows to a client."""
+        return {}
+
     def activity(self) -> Activity | None:
         """Return what the server shows of all its clients' requests, or None if it shows nothing."""
         return None

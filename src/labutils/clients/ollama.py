@@ -6,6 +6,7 @@ import re
 import socket
 import time
 from collections.abc import Iterator
+from datetime import UTC, datetime
 
 import msgspec
 
@@ -109,6 +110,10 @@ class Ollama(Client):
     def loaded_context(self, model: str) -> int | None:
         return next((row.get("context_length") for row in self._loaded(model)), None)
 
+    def seconds_to_expiry(self, model: str) -> float | None:
+        ends = [datetime.fromisoformat(row["expires_at"]) for row in self._loaded(model) if "expires_at" in row]
+        return (max(ends) - datetime.now(UTC)).total_seconds() if ends else None
+
     def unload(self, model: str) -> None:
         # Each under its own name: a copy of an MLX model is a second runner, which the original's name leaves alone.
         names = {row["name"] for row in self._loaded(model)}
@@ -199,7 +204,7 @@ def _native(model: str, chat: Json, context: int | None, limit: int) -> Json:
         body["truncate"] = False
     # An agent's own settings. With any others, Ollama would load the model again.
     options |= chat.get("options", {})
-    return body | {name: chat[name] for name in ("shift", "keep_alive") if name in chat}
+    return body | {name: chat[name] for name in ("shift", "keep_alive", "truncate") if name in chat}
 
 
 def _native_call(call: Json) -> Json:

@@ -56,6 +56,8 @@ class OpenAI(Client):
             meta, template = listed.get("meta") or {}, props.get("chat_template", "")
             info.context = props.get("default_generation_settings", {}).get("n_ctx") or None
             info.builtin = "labutils-builtin" in template
+            if info.builtin and (form := re.match(r"\{# form (\w+)", template)):
+                info.builtin_form = form[1]
             # It publishes no digest; size and template tell two files of one name apart.
             shape = f"{meta.get('n_params')} {meta.get('size')} {template}"
             info.digest = hashlib.sha256(shape.encode()).hexdigest()
@@ -63,6 +65,8 @@ class OpenAI(Client):
 
     def chat(self, model: str, chat: Json, context: int | None, limit: int = 1, on_token: OnToken = None) -> Reply:
         chat = self._without_grammar(chat)
+        if self.server.kind == "llama-server":  # with a hybrid model, some builds abort on a repeat after one token
+            limit = max(limit, 2)
         if self._takes_usual_limits:
             try:
                 return openai_chat(self.http, self.url, model, chat, usual_limits(limit), on_token)
@@ -73,6 +77,16 @@ class OpenAI(Client):
         # OpenAI's models, under any gateway's address, refuse a temperature and very short replies.
         limits = {"max_completion_tokens": max(limit, OPENAI_LEAST_OUTPUT)}
         return openai_chat(self.http, self.url, model, chat, limits, on_token)
+
+    def shown_settings(self) -> dict[str, str]:
+        if self.server.kind != "llama-server":
+            return {}
+        props = self.http.find(f"{self.url.removesuffix('/v1')}/props") or {}
+        shown = {
+            "slots": props.get("total_slots"),
+            "context": props.get("default_generation_settings", {}).get("n_ctx"),
+        }
+        return {name: str(value) for name, value in shown.items() if value}
 
     def activity(self) -> Activity | None:
         if self.server.kind != "llama-server":

@@ -36,7 +36,7 @@ def _existing(text: str) -> Path:
 def _add_server_options(parser: argparse.ArgumentParser, host: str = "") -> None:
     add = parser.add_argument
     add("--host", help=host or "the server (default: OLLAMA_HOST, a running Ollama, or else a private one)")
-    add("--model", help="the model, or `builtin` (default: qwen3:4b)")
+    add("--model", help="the model, or builtin, builtin-sliding or builtin-hybrid (default: qwen3:4b)")
     add("--download", action="store_true", help="download missing models, and a study's traces, without asking")
     add("--api-key-env", metavar="NAME", help="environment variable that holds the server's key")
     add(
@@ -87,6 +87,8 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PATH",
         help="usage logs, agents' log folders or recordings",
     )
+    add("--prompt", type=_existing, metavar="FILE", help="also measure your own system prompt: text, or a JSON request")
+    add("--show-text", action="store_true", help="let the run and its report quote lines of that prompt")
     add("--minutes", type=_between(0.1, 10_000, float), help="time allowed, or time to add to --run (default: 45)")
     add("--tokens", type=_between(256, 1_000_000, int), help="length of the repeated prompt (default: 13220)")
     add("--depth", type=_between(1900, 1_000_000, int), help="length of the deep conversation (default: 130000)")
@@ -95,6 +97,28 @@ def _parser() -> argparse.ArgumentParser:
         type=_between(1, 100, int),
         help="trials of each headline but depth; can be raised for --run (default: 6)",
     )
+
+    add = command("tune", "try server settings on private servers, and say which to use").add_argument
+    add("--server", choices=["ollama", "llama-server"], help="the kind of server (default: that of --host, or Ollama)")
+    add("--host", help="your running server, which is only read for its kind, model and settings")
+    add("--model", help="an Ollama model, a GGUF file for llama-server, or builtin (default: qwen3:4b)")
+    add("--download", action="store_true", help="download a missing model without asking")
+    add(
+        "--try",
+        dest="tried",
+        action="append",
+        default=[],
+        metavar="NAME=A,B",
+        help="also try these values of a setting; with several, every combination",
+    )
+    add("--only-tried", action="store_true", help="try only those, and none of our candidates")
+    add(
+        "--workload", type=_existing, metavar="FILE", help="a recording of your agent (default: a made-up conversation)"
+    )
+    add("--tokens", type=_between(500, 200_000, int), help="that conversation's length (default: up to 10000)")
+    add("--minutes", type=_between(0.1, 10_000, float), default=15, help="time allowed (default: 15)")
+    add("--run", type=_path, metavar="DIR", help="the run folder, new or to add to (default: under data/runs)")
+    add("--json", action="store_true", help="print the result as JSON")
 
     check = command("check", "is the prompt cache working on this server and model? Exits with 0 only if so")
     _add_server_options(check)

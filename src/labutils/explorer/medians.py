@@ -22,11 +22,15 @@ SWEPT = {
     "position": "position of the edit (share of the prompt)",
     "turn": "turn",
     "step": "step",
+    "back": "distance of the edit from the end (tokens)",
+    "conversations": "conversations held",
+    "section": "section of the prompt",
     "max_output": "output tokens allowed",
 }
 # Tags that the library adds to record a result. Every other tag says how a request was set up.
 _RESULT = re.compile(
     r"window_\w+|\w+_joules|\w+_idle_watts|stream_s_per_token|overlapped|broke|rendered|tools_late|unloaded_first"
+    r"|read_again|lost_all|kept|expiry_s|memory_mb"
 )
 _STATUS = {"shipped": "the study's trials", "own": "your notebook's trials", "earlier": "earlier trials"}
 

@@ -12,6 +12,7 @@ from labutils import tables
 from labutils.analysis import what_if
 from labutils.analysis.claims import published
 from labutils.analysis.cost_model import POOR_FIT, CostModel
+from labutils.analysis.resume import Resume
 from labutils.common.colors import BLUE, RED
 from labutils.common.errors import LabError
 from labutils.explorer.open_runs import OpenRun
@@ -45,6 +46,7 @@ class WhatIfPanel(Panel):
         self.model = widgets.Dropdown(description="Model", layout={"width": "320px"}, **LABELLED)
         self.summary, self.chart = widgets.HTML(), Chart()
         self._fits: dict[tuple[str, int], dict[str, CostModel]] = {}
+        self._resumes: dict[tuple[str, int, str], Resume | None] = {}
         top = widgets.HBox(
             [self.preset, self.model], layout={"width": "100%", "flex_flow": "row wrap", "grid_gap": "0 16px"}
         )
@@ -77,14 +79,22 @@ class WhatIfPanel(Panel):
         # The first model that was measured at this length, or else the one that came nearest.
         model = self.model.value or max(costs, key=lambda name: min(costs[name].longest, conversation.length))
         cost = costs[model]
-        turns = what_if.predict(cost, conversation)
+        resume = self._resume(run, model)
+        turns = what_if.predict(cost, conversation, resume)
 
         source = f"Predicted for {model} from the run “{run.name}”, and not measured. Waits are to the first token."
         self.summary.value = (
             paragraphs([_ABOUT.get(self.preset.value, "")])
             + html_rows(self._rows(turns, model))
             + paragraphs([source + self._measured(run)], "quiet")
-            + paragraphs([*what_if.remarks(conversation, turns), *_cautions(run, model, cost, turns)], "warning")
+            + paragraphs(
+                [
+                    *what_if.remarks(conversation, turns),
+                    *_cautions(run, model, cost, turns),
+                    *_on_steps(run, model, resume),
+                ],
+                "warning",
+            )
         )
         self._draw_chart(turns, model)
 
@@ -98,6 +108,13 @@ class WhatIfPanel(Panel):
         if not self._fits[key]:
             raise LabError(f"The run “{run.name}” has too few samples to predict from. Pick a run of the whole study.")
         return self._fits[key]
+
+    def _resume(self, run: OpenRun, model: str) -> Resume | None:
+        key = (str(run.saved.folder), len(run.saved.records), model)
+        if key not in self._resumes:
+            names = [each.name for each in run.saved.manifest.models.values() if each.in_words == model]
+            self._resumes[key] = tables.resume_points(run.saved.samples[run.saved.samples.model.isin(names)])
+        return self._resumes[key]
 
     def _rows(self, turns: pd.DataFrame, model: str) -> list[list[str]]:
         sent, clean_s = turns.prompt_tokens.sum(), turns.clean_predicted_s.sum()
@@ -168,6 +185,16 @@ class WhatIfPanel(Panel):
             shapes=shapes,
             legend={},
         )
+
+
+def _on_steps(run: OpenRun, model: str, resume: Resume | None) -> list[str]:
+    if resume and not resume.is_plain:
+        return [
+            f"{model} resumes in steps. These figures follow the run's edits of a prompt of {resume.tokens:,} tokens."
+        ]
+    if any(each.stepped and each.in_words == model for each in run.saved.manifest.models.values()):
+        return [f"{model} resumes in steps, and this run has not found where. A break can cost more than is shown."]
+    return []
 
 
 def _cautions(run: OpenRun, model: str, cost: CostModel, turns: pd.DataFrame) -> list[str]:

@@ -15,6 +15,7 @@ from labutils.runs.records import Calibration, Sample
 from labutils.runs.server_facts import Reply
 from labutils.servers.connection import Connection
 from labutils.servers.memory import largest_prompt
+from labutils.servers.models import BUILTIN
 from labutils.stats import CLEAR_HIT
 
 LONGEST_READ = 32_768
@@ -102,9 +103,8 @@ def calibrate(connection: Connection, enough_s: float = ENOUGH_S) -> Calibration
     calibration.reports_cached |= hit.cached_tokens is not None
     calibration.output_s = min(hit.prefill_s if calibration.has_timer and hit.prefill_s else hit.total_s, cost.a)
     calibration.replies += [sample.reply for sample in trial.samples]
-    if not (
-        connection.model.stepped or connection.model.builtin or connection.allowance
-    ):  # unknown so far, and free to ask
+    is_our_plain_model = connection.model.name == BUILTIN
+    if not (connection.model.stepped or is_our_plain_model or connection.allowance):  # unknown so far, and free to ask
         connection.model.stepped = _resumes_in_steps(trial, calibration, [system, QUESTION], cold, hit)
     trial.finish()
     return calibration

@@ -17,6 +17,7 @@ from labutils.servers import machine
 from labutils.servers.connection import Connection
 from labutils.servers.models import DEFAULT_MODELS
 from labutils.servers.server import Server
+from labutils.servers.settings.shown import process_settings
 
 
 def refuse_mixing(folder: Path, conditions: Mapping[str, tuple[object, object]]) -> None:
@@ -33,7 +34,10 @@ def manifest_for(folder: Path, server: Server) -> Manifest:
     """Return the folder's manifest, provided that nothing has changed since; or a new one, not yet written."""
     saved = run_folder.read_manifest(folder) if run_folder.is_run(folder) else None
     created = saved.created if saved else datetime.now(UTC).isoformat(timespec="seconds")
+    of_process = process_settings(server.client)
     current = Manifest(
+        shown_settings=server.client.shown_settings() | (of_process or {}),
+        saw_all_settings=of_process is not None,
         labutils=__version__,
         created=created,
         settings=Settings(),
@@ -47,6 +51,13 @@ def manifest_for(folder: Path, server: Server) -> Manifest:
         return current
     old, new = _identity(saved), _identity(current)
     refuse_mixing(folder, {what: (old[what], new[what]) for what in old})
+    if saved.saw_all_settings and current.saw_all_settings and not server.is_for_tuning:
+        # What we set on a private server to save memory changes no time that we measure.
+        names = {*saved.shown_settings, *current.shown_settings} - {*saved.server_settings, *current.server_settings}
+        settings = (saved.shown_settings, current.shown_settings)
+        refuse_mixing(
+            folder, {name: (settings[0].get(name, "not set"), settings[1].get(name, "not set")) for name in names}
+        )
     return saved
 
 

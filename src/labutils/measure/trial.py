@@ -47,7 +47,7 @@ class Trial:
         # A fresh prompt may unload the model to free stored ones. Switch it off to come back to an earlier one.
         self.frees_memory = True
         self.stops_on_swapping = False
-        self._calibration = calibration
+        self.calibration = calibration
         self._sizer = calibration.sizer
         self._previous: Sequence[str] = ()
         self._nonces: list[str] = []  # handed out and not yet sent
@@ -73,6 +73,11 @@ class Trial:
             repeated = prompts.ARTICLE_SENTENCE * (characters // len(prompts.ARTICLE_SENTENCE) + 1)
             return f"{nonce} {repeated[:characters]}"
         return f"{nonce} {prompts.filler(round(room / self._sizer.per_word), self.random)}"
+
+    def fresh(self, text: str) -> str:
+        """Return your own system prompt with a random number before it, so that no server has seen it."""
+        self._nonces.append(prompts.nonce())
+        return f"{self._nonces[-1]} {text}"
 
     def filler(self, tokens: int) -> str:
         return prompts.filler(max(1, round(tokens / self._sizer.per_word)), self.random)
@@ -128,18 +133,59 @@ class Trial:
         cold = unsent != self._nonces  # it opens with a fresh prompt
         self._nonces = unsent
         self.get_ready(cold)
+        is_first = not self._counted()
         sample = self._send(case, texts, cold, max_tokens)
+        if is_first and not cold and self._began_warm(sample):
+            raise LabError(
+                f"The trial began warm: the server already held the prompt of its first request, “{case}”, so no "
+                "time from it can be trusted. Send your own text as trial.fresh(text), which makes it new."
+            )
         sample.tags = tags
         return sample
 
+    def come_back(self, case: str, earlier: Sequence[str], added: Sequence[str], **tags: Tag) -> Sample:
+        """Go on with a conversation from before other requests. A server that still holds it reads only `added`."""
+        self._previous = earlier
+        sample = self.ask(case, *earlier, *added)
+        sample.tags = tags
+        return sample
+
+    def seconds(self, sample: Sample) -> float:
+        """Return a request's seconds as the samples will show them."""
+        return self.calibration.seconds(sample.reply)
+
+    def was_reused(self, sample: Sample, cold: Sample) -> bool:
+        """Return whether most of a prompt came from the cache: by the server's count, or by time against `cold`."""
+        if sample.cached_reported is not None:
+            return sample.cached_reported > cold.prompt_tokens / 2
+        return CLEAR_HIT * self.seconds(sample) < self.seconds(cold)
+
+    def _began_warm(self, sample: Sample) -> bool:
+        if sample.cached_reported is not None:
+            return sample.cached_reported > max(2 * self._sizer.smallest, sample.prompt_tokens / 20)
+        cost = self.calibration.cost
+        cold_s = float(cost.seconds(0, min(sample.prompt_tokens, 2 * cost.longest))) - cost.a if cost else 0
+        return cold_s > 2 * SHORTEST_TIMED_S and self.seconds(sample) < cold_s / 4
+
+    def expiry_s(self) -> float | None:
+        """Return for how long the server says that it will keep the model loaded, where it tells."""
+        return self.connection.client.seconds_to_expiry(self.connection.name) if self.connection.local else None
+
+    def most_stored(self, tokens: int) -> int | None:
+        """Return how many conversations of this size the server may store in a quarter of this machine's memory."""
+        room, model = self.connection.room, self.connection.model
+        if room is None or not model.stores_prompts or room.stored_limit <= room.physical // 4:
+            return None
+        return max(2, room.physical // 4 // memory.kv_bytes(model, tokens))
+
     def ask_hits(self, case: str, *texts: str, **tags: Tag) -> list[Sample]:
         """Repeat a conversation that the server has just read, up to five times. One hit is too short to time well."""
-        slowest_s = max((self._calibration.seconds(sample.reply) for sample in self._counted()), default=0.0)
+        slowest_s = max((self.calibration.seconds(sample.reply) for sample in self._counted()), default=0.0)
         hits: list[Sample] = []
         while len(hits) < HITS and sum(hit.reply.total_s for hit in hits) < HITS_S:
             hit = self.ask(case, *texts)
             hit.tags = dict(tags)
-            if SHORTEST_TIMED_S < slowest_s < CLEAR_HIT * self._calibration.seconds(hit.reply):
+            if SHORTEST_TIMED_S < slowest_s < CLEAR_HIT * self.calibration.seconds(hit.reply):
                 self._missed_a_hit = True
             if not self.leave_out_if_disturbed(hit):
                 hits.append(hit)
@@ -219,13 +265,13 @@ class Trial:
         self._may_load = False
         other_cpu_s = self.watch.others_cpu_s() - others_before
 
-        count_is_total = cold or not self._calibration.counts_new_only
+        count_is_total = cold or not self.calibration.counts_new_only
         tokens = reply.prompt_tokens if count_is_total else expected
         if tokens is None:
             raise Spoiled("The server's reply has no token count, so a cut prompt could not be noticed.")
         if tokens < fewest:
             raise truncation_error(f"about {expected:,} tokens", tokens)
-        null_means_miss = self._calibration.reports_cached and count_is_null(reply)
+        null_means_miss = self.calibration.reports_cached and count_is_null(reply)
         cached = 0 if null_means_miss else reply.cached_tokens
         if cold and cached and cached > self._sizer.smallest:
             raise Spoiled(f"The server says that it reused {cached:,} tokens of a prompt that it had never seen.")

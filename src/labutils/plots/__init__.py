@@ -1,5 +1,6 @@
 """The figures. Each takes samples, of one experiment or a whole run, and an optional `ax`, which it returns."""
 
+from labutils.plots.decisions import resume_curve, waiting_against_memory
 from labutils.plots.figures import (
     cases,
     conversation_cost,
@@ -19,5 +20,7 @@ __all__ = [
     "hit_rate_range",
     "inferred_counts",
     "miss_against_hit",
+    "resume_curve",
     "speedup_by_length",
+    "waiting_against_memory",
 ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from labutils import tables
 from labutils.analysis.verdicts import FOUND, Outcome
 from labutils.reporting.claim_rows import claim_row, what_it_needs
 from labutils.reporting.document import Bullets, Command, Document, Paragraph, Span, Table, Text
@@ -19,9 +20,14 @@ def add_conclusion(document: Document, run: SavedRun, disagreements: int) -> Non
     held = sum(outcome.verdict in FOUND for outcome in tested)
     sentences = [f"Of the {len(tested)} claims that this run tested, it found the effect in {held}."]
     if outcomes["speedup"].verdict in FOUND and outcomes["head-break"].verdict in FOUND:
+        resume = tables.resume_points(run.samples)
+        is_stepped = run.manifest.models["main"].stepped or (resume is not None and not resume.is_plain)
+        reach = (
+            "everything after it, and on this model from text before it too" if is_stepped else "everything after it"
+        )
         sentences.append(
             "The prompt cache saves nearly all of the reading, and one changed character takes that saving away from "
-            "everything after it. So a prompt should only ever grow at its end."
+            f"{reach}. So a prompt should only ever grow at its end."
         )
     if outcomes["depth-128k"].verdict in FOUND:
         sentences.append("A break costs most late in a conversation, when there is the most to read again.")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from matplotlib.axes import Axes
 
+from labutils import tables
 from labutils.analysis.claims import is_judging_notebook, published
 from labutils.common.errors import LabError
 from labutils.common.privacy import scrub
@@ -14,6 +15,7 @@ from labutils.plots import style
 from labutils.reporting.claim_rows import claim_row
 from labutils.reporting.document import Document, Span, Table, Text
 from labutils.runs.description import model_notices, run_facts
+from labutils.runs.samples import DRIFT_PROBE
 from labutils.runs.saved_run import SavedRun
 from labutils.stats import Estimate, contrast, estimate, format_quantity
 from labutils.tables.basics import trials_with
@@ -69,6 +71,22 @@ def quantities(run: SavedRun) -> dict[str, Measured]:
     return found
 
 
+def experiments(run: SavedRun) -> dict[tuple[str, str], Measured]:
+    """Return the seconds of each case of every experiment, the user's own too, by its name and its variant."""
+    samples = run.samples[(run.samples.trial_status != "earlier") & (run.samples.experiment != DRIFT_PROBE)]
+    found = {}
+    for experiment, rows in samples.groupby("experiment", sort=False):
+        # An experiment can be measured in several variants, which must not be pooled.
+        varying = [name for name in ("endpoint", "parameters") if rows[name].nunique() > 1]
+        for (case, *variant), own in rows.groupby(["case", *varying], sort=False):
+            name = f"{str(experiment).replace('_', ' ')}: {case}"
+            seconds = list(own.groupby("trial").seconds.mean().dropna())
+            if seconds:
+                size = round(own.prompt_tokens.mean())
+                found[name, "; ".join(variant)] = Measured(seconds, "s", size, clock=own.clock.iloc[0])
+    return found
+
+
 def difference(here: Measured, baseline: Measured) -> tuple[Estimate, str]:
     """Return the change with its unit: a ratio for times and ratios, and a difference for what can be zero."""
     as_ratio = here.unit in ("s", "×") and min(baseline.values) > 0
@@ -104,8 +122,11 @@ def _value_cell(measured: Measured | None) -> Text:
     return [*cell, Span(f"{measured.measure} {size}".strip(), "note")]
 
 
-def _circumstances(run: SavedRun) -> dict[str, str]:
+def _circumstances(run: SavedRun, settings: Sequence[str]) -> dict[str, str]:
     rows = run_facts(run.manifest) | {"labutils": run.manifest.labutils}
+    rows.pop("Server settings", None)
+    unset = "not set" if run.manifest.saw_all_settings else "cannot be seen"
+    rows |= {name: run.manifest.all_settings.get(name, unset) or "on" for name in settings}
     for notebook, step in run.manifest.plan.items():
         rows[notebook] = ", ".join(f"{name} {value}" for name, value in step.parameters.items()) or "planned"
     return rows
@@ -140,13 +161,17 @@ def comparison_report(runs: Sequence[SavedRun]) -> Document:
     document.callout([f"{letter}: {line}" for letter, run in lettered.items() for line in run.problems], "problem")
     _add_circumstances(document, lettered)
     _add_results(document, {letter: quantities(run) for letter, run in lettered.items()})
+    _add_limits(document, lettered)
+    _add_experiments(document, {letter: experiments(run) for letter, run in lettered.items()})
     document.heading("Method")
     document.say(_METHOD)
     return document
 
 
 def _add_circumstances(document: Document, runs: Mapping[str, SavedRun]) -> None:
-    circumstances = [_circumstances(run) for run in runs.values()]
+    settings = sorted({name for run in runs.values() for name in run.manifest.all_settings})
+    circumstances = [_circumstances(run, settings) for run in runs.values()]
+    unseen = [letter for letter, run in runs.items() if not run.manifest.saw_all_settings]
     by_name = {name: [facts.get(name, "–") for facts in circumstances] for facts in circumstances for name in facts}
     same = {name: values[0] for name, values in by_name.items() if len(set(values)) == 1}
     rows = [[[Span(cell)] for cell in [name, *values]] for name, values in by_name.items() if name not in same]
@@ -154,8 +179,13 @@ def _add_circumstances(document: Document, runs: Mapping[str, SavedRun]) -> None
     if rows:
         document.say("Any of these could explain a difference below. The comparison cannot say which one does.")
         document.add(Table(["", *runs], rows, widths=[1.0] + [1.6] * len(runs)))
-    else:
-        document.say("Nothing that was recorded.")
+    if unseen:
+        document.say(
+            f"The server's own settings could not be seen in {' and '.join(unseen)}, so they may differ too. We can "
+            "read them only from an Ollama or llama-server that runs on the same machine, as the same user."
+        )
+    elif not rows:
+        document.say("Nothing that was recorded, the server's settings included.")
     notebooks = {name for run in runs.values() for name in run.manifest.plan}
     shared = [f"{name}: {value}" for name, value in same.items() if name not in notebooks]
     if shared:
@@ -181,11 +211,50 @@ def _add_results(document: Document, measured: Mapping[str, Mapping[str, Measure
         f"{letter} against A": [_difference_cell(run.get(name), baseline.get(name)) for name in names]
         for letter, run in others.items()
     }
-    tables = {"Results": values | differences} if len(others) == 1 else {"Results": values, "Differences": differences}
-    for title, columns in tables.items():
+    parts = {"Results": values | differences} if len(others) == 1 else {"Results": values, "Differences": differences}
+    for title, columns in parts.items():
         rows = [list(row) for row in zip(map(_name_cell, names), *columns.values(), strict=True)]
         document.heading(title)
         document.add(Table(["", *columns], rows, widths=[1.0] * (len(columns) + 1)))
+
+
+def _add_limits(document: Document, runs: Mapping[str, SavedRun]) -> None:
+    def kept(run: SavedRun) -> str | None:
+        found = tables.capacity(run.samples)
+        return found.text if found else None
+
+    def resumes(run: SavedRun) -> str | None:
+        found = tables.resume_points(run.samples)
+        if found is None:
+            return None
+        return (
+            f"{found.nearest_lost:,} tokens back" if found.nearest_lost else f"none up to {found.furthest_kept:,} back"
+        )
+
+    rows = []
+    for name, answer in [("Stay cached", kept), ("Nearest edit that lost everything", resumes)]:
+        if any(answers := list(map(answer, runs.values()))):
+            rows.append([[Span(name, "strong")], *([Span(each or "not measured")] for each in answers)])
+    if rows:
+        document.heading("What the cache holds")
+        document.add(Table(["", *runs], rows, widths=[1.0] * (len(runs) + 1)))
+
+
+def _add_experiments(document: Document, measured: Mapping[str, Mapping[tuple[str, str], Measured]]) -> None:
+    baseline, rows = measured["A"], []
+    for key in dict.fromkeys(key for run in measured.values() for key in run):
+        cells = [[Span(key[0], "strong"), Span(key[1], "note")], _value_cell(baseline.get(key))]
+        for run in list(measured.values())[1:]:
+            both = key in run and key in baseline
+            cells.append(_difference_cell(run[key], baseline[key]) if both else _value_cell(run.get(key)))
+        rows.append(cells)
+    if rows:
+        document.heading("Every experiment")
+        document.say(
+            "Each row is one case of an experiment, in mean seconds for a request. Where A has it too, the other "
+            "runs are given as a multiple of A."
+        )
+        document.add(Table(["", *measured], rows, widths=[1.0] * (len(measured) + 1)))
 
 
 def _name_cell(name: str) -> Text:

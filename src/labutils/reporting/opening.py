@@ -112,6 +112,7 @@ def _add_advice(document: Document, run: SavedRun) -> None:
         for name, outcome in run.outcomes.items()
         if outcome.verdict in FOUND
     ]
+    lines += [item.text for each in run.findings.values() for item in each.items.values() if item.kind == "advice"]
     if run.outcomes["speedup"].verdict == "not_reproduced":
         lines.insert(
             0,

@@ -1,17 +1,20 @@
 """The report of one run, as a short paper: page one, the disagreements, a section for each notebook, and the end."""
 
-from labutils.analysis.claims import is_judging_notebook, published
+from labutils.analysis.claims import TUNE, is_judging_notebook, published
 from labutils.analysis.verdicts import Outcome
 from labutils.common.files import read_bytes
 from labutils.reporting import closing
 from labutils.reporting.claim_rows import claim_row, measure_of, verdict_table
-from labutils.reporting.document import Bullets, Document, Span, Text
+from labutils.reporting.document import Bullets, Command, Document, Span, Text
 from labutils.reporting.opening import SET_UP, add_opening
+from labutils.runs.description import model_notices, run_facts
 from labutils.runs.findings_files import item_file
 from labutils.runs.saved_run import SavedRun
 
 
 def study_report(run: SavedRun) -> Document:
+    if list(run.findings) == [TUNE] and not run.manifest.plan:
+        return _tuning_report(run)
     document = Document("Prompt caching, measured again")
     add_opening(document, run, run.problems + _lost_figures(run))
     disagreements = _disagreements(run)
@@ -26,6 +29,21 @@ def study_report(run: SavedRun) -> Document:
     closing.add_method(document, run)
     closing.add_terms(document)
     return document
+
+
+def _tuning_report(run: SavedRun) -> Document:
+    document = Document("Prompt caching: the server's settings")
+    document.callout(run.problems + _lost_figures(run), "problem")
+    document.callout(model_notices(run.manifest) + run.progress_notices, "notice")
+    _add_section(document, run, TUNE)
+    document.heading("Set-up")
+    document.add(Bullets([[Span(f"{name}: ", "strong"), Span(value)] for name, value in _tuning_facts(run).items()]))
+    return document
+
+
+def _tuning_facts(run: SavedRun) -> dict[str, str]:
+    left_out = ("Server settings", "Seconds are")  # each candidate has its own, and waits are the caller's
+    return {name: value for name, value in run_facts(run.manifest).items() if name not in left_out}
 
 
 def _lost_figures(run: SavedRun) -> list[str]:
@@ -88,6 +106,8 @@ def _add_section(document: Document, run: SavedRun, notebook: str) -> None:
             document.markdown(item.text)
         elif item.kind == "text" or (item.kind == "disagreement" and not is_shipped):
             document.say(item.text)
+        elif item.kind == "command":
+            document.add(Command(item.text))
         elif item.kind == "table":
             document.table(item.rows, item.text)
         elif item.kind == "figure":

@@ -41,11 +41,11 @@ def run_facts(manifest: Manifest) -> dict[str, str]:
         whose: f"{box.processor}, {box.cores} cores, {box.memory_bytes / GIB:.0f} GiB, {box.system}, on {box.power}",
         "Server": f"{server_name(manifest.server.kind, manifest.server.version)}, {place[manifest.location]}",
     }
-    if manifest.server_settings:
-        rows["Server settings"] = ", ".join(f"{name}={value}" for name, value in manifest.server_settings.items())
+    if manifest.all_settings:
+        rows["Server settings"] = ", ".join(f"{name}={value}" for name, value in manifest.all_settings.items())
     for role, model in manifest.models.items():
         parts = [
-            "built-in (untrained)" if model.builtin else model.name,
+            f"{model.in_words[4:].removesuffix(' model')} (untrained)" if model.builtin else model.name,
             model.details,
             model.engine and f"engine: {model.engine}",
             model.digest and f"digest {model.digest[:12]}",
@@ -84,7 +84,10 @@ def model_notices(manifest: Manifest) -> list[str]:
     if any(model.builtin for model in manifest.models.values()):
         notices.append(_builtin_notice(manifest))
     for name in sorted({model.name for model in manifest.models.values() if model.stepped}):
-        notices.append(f"{name} reuses its cache in steps, as models with sliding-window or recurrent layers do.")
+        notices.append(
+            f"{name} reuses its cache in steps, as models with sliding-window or recurrent layers do. "
+            "An edit can then cost more than the text after it, up to the whole prompt."
+        )
     return notices + manifest.remarks
 
 

@@ -97,6 +97,12 @@ def publish_draft(folder: Path, findings: Findings) -> None:
     write(folder, findings, {f"{file.parent.name}/{file.name}": file.read_bytes() for file in drafted})
 
 
+def keep_failed_notebook(folder: Path) -> None:
+    """Take the executed notebook out of the draft of a pass that failed, since it holds the traceback."""
+    for executed in (folder / DRAFT).glob("notebooks/*"):
+        write_whole(folder / "notebooks" / executed.name, executed.read_bytes())
+
+
 def remove_draft(folder: Path) -> None:
     shutil.rmtree(folder / DRAFT, ignore_errors=True)
 

@@ -74,6 +74,8 @@ class Manifest(Struct, kw_only=True):
     location: Location
     server_tag: str = ""  # tells two remote servers apart without naming either
     server_settings: dict[str, str] = field(default_factory=dict)  # those that we gave a private server
+    shown_settings: dict[str, str] = field(default_factory=dict)  # by its API, and by its process's flags or variables
+    saw_all_settings: bool = False  # we could read its process, so any setting that is missing has its default
     meter: str | None = None  # the energy meter that can see the server
     endpoints: dict[Role, EndpointRecord] = field(default_factory=dict, name="subjects")
     plan: dict[str, PlanEntry] = field(default_factory=dict)
@@ -83,6 +85,10 @@ class Manifest(Struct, kw_only=True):
     shortfall: str = ""  # the repeats that there was no time for
     failed_passes: dict[str, str] = field(default_factory=dict)  # by notebook, where earlier findings stand
     provisional: bool = False  # the study is still running, or was stopped
+
+    @property
+    def all_settings(self) -> dict[str, str]:
+        return self.shown_settings | self.server_settings
 
     @property
     def models(self) -> dict[Role, ModelInfo]:
@@ -118,12 +124,13 @@ class TrialRecord(Struct, kw_only=True):
     conditions: Conditions
     samples: list[Sample]
     stopped: bool = False  # by swapping or another client; it never counts
+    failure: str = ""  # in tuning: why the server with these settings could not do the work
 
 
 class ReportItem(Struct, kw_only=True, omit_defaults=True):
     """A piece of the report: a paragraph, or a figure or table with its caption."""
 
-    kind: Literal["text", "prose", "disagreement", "figure", "table"]  # only prose is Markdown
+    kind: Literal["text", "prose", "disagreement", "advice", "command", "figure", "table"]  # only prose is Markdown
     text: str
     rows: list[list[str]] = field(default_factory=list)
 

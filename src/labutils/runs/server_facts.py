@@ -22,13 +22,16 @@ class ModelInfo(msgspec.Struct, kw_only=True):
     stepped: bool = False  # sliding-window or recurrent: it resumes only at checkpoints
     refuses_overflow: bool = False  # Ollama answers an overlong prompt with an error, and does not cut it
     builtin: bool = False
+    builtin_form: str = "plain"  # or sliding or hybrid
     cloud: bool = False
     instead_of: str | None = None  # the default model that was missing
 
     @property
     def in_words(self) -> str:
         """The model's name, for use in a sentence."""
-        return "the built-in model" if self.builtin else self.name
+        if not self.builtin:
+            return self.name
+        return "the built-in model" if self.builtin_form == "plain" else f"the built-in {self.builtin_form} model"
 
 
 Fields = dict[str, float | None]
@@ -50,8 +53,8 @@ class Reply(msgspec.Struct, kw_only=True, omit_defaults=True):
     output_tokens: int | None = None
     prefill_s: float | None = None  # the server's own timer
     load_s: float | None = None
-    wait_s: float  # the caller's clock, to the first token
-    total_s: float  # the caller's clock, to the end
+    wait_s: float = 0.0  # the caller's clock, to the first token
+    total_s: float = 0.0  # the caller's clock, to the end
     fields: Fields = {}  # every number in the reply, under the server's own names
 
     @property

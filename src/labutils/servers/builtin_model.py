@@ -12,7 +12,7 @@ CONTEXT = 262_144
 WIDTH = 64
 WINDOW = 512  # tokens that the sliding form's first layer looks back
 # The architecture of each form. The last two have a first layer that cannot resume at just any token.
-FORMS = {"plain": "llama", "sliding": "gemma3", "hybrid": "lfm2"}
+FORMS = {"plain": "llama", "sliding": "gemma3", "hybrid": "qwen35"}
 
 # Ollama refuses tools, thinking and effort unless the template mentions them.
 GO_TEMPLATE = """\
@@ -64,12 +64,21 @@ def write(path: Path, form: str = "plain") -> Path:
     writer.add_embedding_length(WIDTH)
     writer.add_feed_forward_length(WIDTH)
     writer.add_head_count(1)
-    writer.add_head_count_kv([0, 1] if form == "hybrid" else 1)
+    writer.add_head_count_kv(1)
+    if form != "plain":
+        writer.add_key_length(WIDTH)
+        writer.add_value_length(WIDTH)
     if form == "sliding":
         writer.add_sliding_window(WINDOW)
         writer.add_sliding_window_pattern(2)
     if form == "hybrid":
-        writer.add_shortconv_l_cache(3)
+        writer.add_full_attention_interval(2)
+        writer.add_rope_dimension_sections([11, 11, 10, 0])
+        writer.add_ssm_conv_kernel(4)
+        writer.add_ssm_inner_size(WIDTH)
+        writer.add_ssm_state_size(WIDTH // 2)
+        writer.add_ssm_time_step_rank(2)
+        writer.add_ssm_group_count(2)
     writer.add_rope_dimension_count(WIDTH)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_vocab_size(len(ids))
@@ -82,10 +91,10 @@ def write(path: Path, form: str = "plain") -> Path:
     writer.add_eos_token_id(ids["<|im_end|>"])
     writer.add_add_bos_token(False)
     writer.add_add_space_prefix(False)
-    writer.add_chat_template(JINJA_TEMPLATE)
+    writer.add_chat_template(JINJA_TEMPLATE if form == "plain" else f"{{# form {form} #}}{JINJA_TEMPLATE}")
     chain = [ids[token] for token in [*reply, "<|im_end|>"]]
     for name, weights in _weights(len(ids), chain, form).items():
-        writer.add_tensor(f"{name}.weight", weights.astype(np.float32))
+        writer.add_tensor(name if name.endswith(("ssm_a", ".bias")) else f"{name}.weight", weights.astype(np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -101,23 +110,28 @@ def _weights(vocabulary_size: int, chain: list[int], form: str) -> dict[str, np.
     embedding[chain[:-1]] = codes[1:]
     output = np.zeros_like(embedding)
     output[chain] = codes
-    weights = {"token_embd": embedding, "output": output}
-    weights["token_embd_norm" if form == "hybrid" else "output_norm"] = np.ones(WIDTH)
+    weights = {"token_embd": embedding, "output": output, "output_norm": np.ones(WIDTH)}
     for layer in range(1 if form == "plain" else 2):
         for name, shape in _layer_shapes(form, layer).items():
             weights[f"blk.{layer}.{name}"] = np.ones(shape) if name.endswith("norm") else random.normal(0, 0.02, shape)
+    if form == "hybrid":
+        weights["blk.0.ssm_a"] = -np.ones(2)  # so that its state fades, and cannot overflow
     return weights
 
 
 def _layer_shapes(form: str, layer: int) -> dict[str, tuple[int, ...]]:
-    norms, matrices = ["attn_norm", "ffn_norm"], ["ffn_gate", "ffn_up", "ffn_down"]
-    others: dict[str, tuple[int, ...]] = {}
+    vector, square = (WIDTH,), (WIDTH, WIDTH)
+    shapes: dict[str, tuple[int, ...]] = {"attn_norm": vector}
+    if form != "hybrid":
+        shapes["ffn_norm"] = vector
     if form == "hybrid" and layer == 0:
-        matrices.append("shortconv.out_proj")
-        others = {"shortconv.conv": (WIDTH, 3), "shortconv.in_proj": (3 * WIDTH, WIDTH)}
+        shapes |= {"attn_qkv": (3 * WIDTH, WIDTH), "attn_gate": square, "ssm_out": square, "ssm_norm": (WIDTH // 2,)}
+        shapes |= {"ssm_conv1d": (3 * WIDTH, 4), "ssm_alpha": (2, WIDTH), "ssm_beta": (2, WIDTH)}
+        shapes |= {"ssm_dt.bias": (2,), "ssm_a": (2,)}
     else:
-        matrices = ["attn_q", "attn_k", "attn_v", "attn_output", *matrices]
-        norms += [] if form == "plain" else ["attn_q_norm", "attn_k_norm"]
-    if form == "sliding":
-        norms += ["post_attention_norm", "post_ffw_norm"]
-    return {**dict.fromkeys(norms, (WIDTH,)), **dict.fromkeys(matrices, (WIDTH, WIDTH)), **others}
+        shapes["attn_q"] = (2 * WIDTH, WIDTH) if form == "hybrid" else square  # the second half is a gate
+        shapes |= dict.fromkeys(["attn_k", "attn_v", "attn_output"], square)
+        shapes |= {} if form == "plain" else {"attn_q_norm": vector, "attn_k_norm": vector}
+    shapes |= dict.fromkeys(["ffn_gate", "ffn_up", "ffn_down"], square)
+    shapes |= {} if form == "plain" else {"post_attention_norm": vector}
+    return shapes | ({"post_ffw_norm": vector} if form == "sliding" else {})

@@ -13,7 +13,7 @@ from labutils.common.consent import answer
 from labutils.common.errors import LabError
 from labutils.common.progress import progress_bar
 from labutils.runs.records import Role
-from labutils.runs.server_facts import ModelInfo
+from labutils.runs.server_facts import ModelInfo, version_of
 from labutils.servers import memory
 
 BUILTIN = "builtin"
@@ -31,6 +31,15 @@ _OPTIONS = {"main": "--model", "depth": "--depth-model"}
 _PURPOSES = {"main": "the model", "depth": "the model for long conversations"}
 
 
+def builtin_name(form: str) -> str:
+    return BUILTIN if form == "plain" else f"{BUILTIN}-{form}"
+
+
+def builtin_form(named: str | None) -> str | None:
+    """Return the form of the built-in model that a name stands for, or None if it names another model."""
+    return next((form for form in ("plain", "sliding", "hybrid") if builtin_name(form) == (named or "").lower()), None)
+
+
 def choose_served(client: Client, named: str | None) -> ModelInfo:
     """Return the named model of a server that cannot load others, or the only one that it serves."""
     served = client.model_names()
@@ -46,8 +55,8 @@ def choose_on_ollama(
     client: Ollama, role: Role, named: str | None, download: bool, room: memory.Room | None, tokens: int
 ) -> ModelInfo:
     """Return the named model, or raise. With none named, something else may stand in for a missing default."""
-    if named and named.lower() == BUILTIN:
-        return _builtin(client)
+    if form := builtin_form(named):
+        return _builtin(client, form)
     default = DEFAULT_MODELS[role]
     if model := client.model_info(named or default.name):
         return model
@@ -122,17 +131,19 @@ def _gigabytes(size: int) -> str:
     return f"{size / 1e9:.1f} GB"
 
 
-def _builtin(client: Ollama) -> ModelInfo:
+def _builtin(client: Ollama, form: str = "plain") -> ModelInfo:
     from labutils.servers import builtin_model  # it imports gguf, which is slow
 
+    if form == "hybrid" and version_of(client.server) < (0, 30):  # its own engine expects another kind of tokenizer
+        raise LabError("builtin-hybrid needs llama-server, or Ollama 0.30 or later. On this one, try builtin-sliding.")
     with tempfile.TemporaryDirectory() as folder:
-        gguf = builtin_model.write(Path(folder, "model.gguf")).read_bytes()
-    name = client.create(BUILTIN, {"template": builtin_model.GO_TEMPLATE}, gguf)
+        gguf = builtin_model.write(Path(folder, "model.gguf"), form).read_bytes()
+    name = client.create(builtin_name(form), {"template": builtin_model.GO_TEMPLATE}, gguf)
     if not (info := client.model_info(name)):
         raise LabError("Ollama did not take the built-in model. Upgrade it, or name a model with --model.")
     # Ollama's own digest also covers the path of its store, so it differs between machines.
     digest = hashlib.sha256(gguf + builtin_model.GO_TEMPLATE.encode()).hexdigest()
-    return msgspec.structs.replace(info, builtin=True, digest=digest)
+    return msgspec.structs.replace(info, builtin=True, builtin_form=form, digest=digest)
 
 
 def _download(client: Ollama, name: str, room: memory.Room | None) -> ModelInfo:

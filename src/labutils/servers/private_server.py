@@ -38,7 +38,9 @@ def users_ollama() -> str | None:
 
 
 @contextmanager
-def private_ollama(settings: dict[str, str] | None = None, shared: bool = False) -> Iterator[Address]:
+def private_ollama(
+    settings: dict[str, str] | None = None, shared: bool = False, log: Path | None = None
+) -> Iterator[Address]:
     """Run the user's Ollama with their models, or ours with its own: one version must not rewrite another's store.
 
     A `shared` one serves all of our programs that ask for the same settings, and ends with the last of them.
@@ -48,8 +50,8 @@ def private_ollama(settings: dict[str, str] | None = None, shared: bool = False)
     program, env = users_ollama(), dict(settings or {})
     if program is None:
         program = str(conda.install("ollama", "ollama"))
-        env |= {"HOME": str(home), "OLLAMA_MODELS": str(home / "models")}
-    server = _shared_ollama(program, env, home) if shared else running_ollama(program, env, home / "server.log")
+        env = {"HOME": str(home), "OLLAMA_MODELS": str(home / "models")} | env
+    server = _shared_ollama(program, env, home) if shared else running_ollama(program, env, log or home / "server.log")
     with server as address:
         yield address
 
@@ -76,7 +78,7 @@ def running_ollama(program: str, env: dict[str, str], log: Path) -> AbstractCont
 
 
 def running_llama_server(model: Path, flags: Sequence[str], log: Path) -> AbstractContextManager[Address]:
-    program, port = conda.install("llama.cpp", "llama-server"), free_port()
+    program, port = shutil.which("llama-server") or conda.install("llama.cpp", "llama-server"), free_port()
     return _serving([str(program), "-m", str(model), "--port", str(port), *flags], port, {}, log)
 
 

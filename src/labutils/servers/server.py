@@ -43,6 +43,7 @@ class Server:
     client: Client
     location: Location
     settings: dict[str, str] = field(default_factory=dict)  # those that we gave a private server
+    is_for_tuning: bool = False  # it only calibrates, and each trial has a server with settings of its own
     _names: dict[Role, str] = field(default_factory=dict)  # what the server calls each model that we connected to
 
     def connect(
@@ -54,7 +55,7 @@ class Server:
         else:
             model = models.choose_served(self.client, named or self._names.get("main"))
         name = self._names[role] = model.name
-        model.name = self.scrub(models.BUILTIN if model.builtin else name)
+        model.name = models.builtin_name(model.builtin_form) if model.builtin else self.scrub(name)
         connection = Connection(
             address=self.client.http.address,
             server=self.client.server,
@@ -120,10 +121,20 @@ def open_server(options: ServerOptions, saves_memory: bool = False, shared: bool
             settings = _settings_that_save_memory() if saves_memory else {}
             address = stack.enter_context(private_ollama(settings, shared))
             server = Server(client_for(address), "private", settings)
-        if isinstance(server.client, Ollama):
-            _remove_our_models(server.client)
-            stack.callback(_remove_our_models, server.client)
+        yield stack.enter_context(cleaned_up(server))
+
+
+@contextmanager
+def cleaned_up(server: Server) -> Iterator[Server]:
+    """Remove the models that we create in this block, and any that a killed run left."""
+    if not isinstance(server.client, Ollama):
         yield server
+        return
+    _remove_our_models(server.client)
+    try:
+        yield server
+    finally:
+        _remove_our_models(server.client)
 
 
 @contextmanager

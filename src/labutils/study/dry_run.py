@@ -245,4 +245,4 @@ class _PretendRun(Run):
     def _leave_nothing(self, *_: Any, **__: Any) -> None:
         pass
 
-    judge = skip = say = disagree = figure = table = require_hit = finish = _leave_nothing
+    judge = skip = say = disagree = advise = command = figure = table = require_hit = finish = _leave_nothing

@@ -22,7 +22,11 @@ from labutils.measure.notebook.context import PASS_VARIABLE, InStudy
 from labutils.study import plan
 
 _DIED = "The notebook's Python died, perhaps for lack of memory. Run the command again."
-_LOCAL = ("run_dir = ", "recordings = ", "traces = ", "logs = ", "download = ")  # these mean nothing to another user
+# These mean nothing to another user, or say too much.
+_LOCAL = tuple(
+    f"{name} = "
+    for name in ("run_dir", "recordings", "traces", "logs", "download", "prompt", "workload", "model", "minutes")
+)
 
 
 class _Manager(AsyncKernelManager):

@@ -47,12 +47,12 @@ def write_report(folder: Path, report: Path) -> SavedRun:
     return run
 
 
-def write_results(folder: Path, report: Path) -> None:
+def write_results(folder: Path, report: Path, with_headlines: bool = True) -> None:
     """Write the report and the tables of samples, and print the headlines."""
     run = write_report(folder, report)
     for name, table in {"samples": run.requests, "trials": run.trials, "left_out": run.left_out}.items():
         write_whole(folder / "tables" / f"{name}.csv", csv_bytes(table))
     print()
-    for row in map(claim_row, run.headlines):
+    for row in map(claim_row, run.headlines if with_headlines else []):
         print("{id:<14}{verdict:<16}published {published}; here {measured}".format(**row))
     print(*run.progress_notices, *run.warnings, f"Report: {paths.shown(report)}", sep="\n")

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from labutils.common.errors import AllowanceSpent, DiskFull, LabError, OtherClient, ServerGone, Swapping, Truncated
-from labutils.common.files import write_json, write_whole
+from labutils.common.files import write_json
 from labutils.common.privacy import scrub
 from labutils.common.progress import format_duration, status_line
 from labutils.measure.notebook.context import InStudy
@@ -145,8 +145,7 @@ class Passes:
                 with status_line(status, in_place=sys.stdout.isatty()):
                     self.kernel.execute(self.files[name], given, study_pass, self._scrub)
             except LabError:
-                for executed in (self.folder / findings_files.DRAFT).glob("notebooks/*"):  # it holds the traceback
-                    write_whole(self.folder / "notebooks" / executed.name, executed.read_bytes())
+                findings_files.keep_failed_notebook(self.folder)
                 raise
             else:
                 findings_files.publish_draft(self.folder, _ended(study_pass.out, name))

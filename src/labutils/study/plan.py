@@ -19,6 +19,7 @@ VISIBILITY = "05_cache_visibility"
 ENERGY = "06_energy"
 AGENTS = "08_real_agents"
 TRACES = "09_real_traces"
+MY_PROMPT = "12_my_prompt"  # it runs only with --prompt
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ _COUNTS: dict[str, list[Count]] = {
     "07_break_causes": [Count("repeats", "side", 3)],
     AGENTS: [],
     TRACES: [],
+    "10_resume": [Count("repeats", "side", 1)],
+    "11_capacity": [Count("repeats", "side", 1), Count("side_repeats", "side", 3)],
+    MY_PROMPT: [Count("repeats", "side", 3, least=1)],
 }
 
 
@@ -82,5 +86,7 @@ def size_parameters(notebook: str, sizes: Mapping[Role, int]) -> dict[str, Any]:
         ENERGY: {"tokens": size, "side_tokens": min(4_096, size)},
         "07_break_causes": {"tokens": max(SHORTEST_CONVERSATION, min(8_000, size // 4))},
         AGENTS: {"longest": min(AGENT_TOKENS, size)},
+        "10_resume": {"tokens": max(SHORTEST_CONVERSATION, size)},
+        "11_capacity": {"tokens": min(4_096, size)},
     }
     return by_notebook.get(notebook, {})

@@ -19,7 +19,7 @@ from labutils.measure.manifest import add_endpoint, manifest_for, note_meter
 from labutils.measure.other_endpoints import other_endpoints
 from labutils.runs import run_folder
 from labutils.runs.records import Manifest, Role, Settings
-from labutils.servers import machine
+from labutils.servers import machine, memory
 from labutils.servers.connection import Connection
 from labutils.servers.models import DEFAULT_MODELS
 from labutils.servers.server import Server, ServerOptions, open_server
@@ -43,6 +43,9 @@ class StudyRequest:
     also: Sequence[str] = ()  # further endpoints, each as URL[,model=NAME][,key-env=NAME][,flag=on|off]
     traces: Path | None = None
     logs: Sequence[Path] = ()
+    prompt: Path | None = None  # the user's own system prompt
+    prompt_tokens: int = 0  # roughly
+    show_text: bool = False
 
 
 def run_study(folder: Path | None, request: StudyRequest) -> bool:
@@ -97,12 +100,15 @@ class _Study:
             manifest = manifest_for(self.folder, server)
             apply_settings(self.folder, manifest, request.settings, server)
             names = picked or [name for name in manifest.plan if name in self.files] or list(self.files)
-            _refuse_unused_options(request, names)
+            names = [name for name in names if name != plan.MY_PROMPT] + [plan.MY_PROMPT] * bool(request.prompt)
+            _refuse_unused_options(request, names, picked)
             roles = set(map(plan.role_of, names))
             connections = connect_models(
                 self.folder, manifest, request.settings, server, roles, request.server.download
             )
             choose_sizes(manifest, connections)
+            if request.prompt:
+                _refuse_long_prompt(request.prompt_tokens, connections["main"])
             if any(name.startswith(plan.VISIBILITY) for name in names):
                 connections |= other_endpoints(connections["main"], request.also, stack)
             if "main" in connections:
@@ -175,6 +181,10 @@ class _Study:
         return {
             plan.AGENTS: {"recordings": str(paths.recordings())},
             plan.TRACES: {"traces": traces, "logs": logs, "download": request.server.download},
+            plan.MY_PROMPT: {
+                "prompt": request.prompt and str(request.prompt.absolute()),
+                "show_text": request.show_text,
+            },
         }
 
     def _token_limit(
@@ -189,7 +199,18 @@ class _Study:
         return round(TOKENS_MARGIN * tokens) + calibrating + MOST_BYTES_PER_TOKEN * longest
 
 
-def _refuse_unused_options(request: StudyRequest, names: list[str]) -> None:
+def _refuse_long_prompt(tokens: int, connection: Connection) -> None:
+    limit, cause = memory.fit_prompt(connection.model, connection.room, tokens)
+    if limit < tokens:
+        raise LabError(
+            f"Your prompt has about {tokens:,} tokens, and only {limit:,} fit: {cause}. "
+            "Shorten it, or use another model."
+        )
+
+
+def _refuse_unused_options(request: StudyRequest, names: list[str], picked: list[str]) -> None:
+    if plan.MY_PROMPT in picked and not request.prompt:
+        raise LabError(f"{plan.MY_PROMPT} measures your own prompt. Name its file with --prompt.")
     if plan.VISIBILITY not in names and request.also:
         raise LabError(f"--also is for {plan.VISIBILITY}, which this run leaves out. Add it to --only.")
     if plan.TRACES not in names and (request.traces or request.logs):

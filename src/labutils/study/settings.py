@@ -11,7 +11,7 @@ from labutils.runs import run_folder
 from labutils.runs.records import Manifest, Role, Settings
 from labutils.servers import memory
 from labutils.servers.connection import Connection
-from labutils.servers.models import BUILTIN, DEFAULT_MODELS
+from labutils.servers.models import DEFAULT_MODELS, builtin_form
 from labutils.servers.server import Server
 from labutils.study import plan
 
@@ -61,7 +61,7 @@ def _model_names(manifest: Manifest, given: Settings, server: Server) -> dict[Ro
     main = given.model or (saved.model and server.real_name(saved.model))
     depth = given.depth_model or (saved.depth_model and server.real_name(saved.depth_model))
     # Only Ollama can switch models, and asking for the built-in one means no downloads at all.
-    if main and not depth and (main.lower() == BUILTIN or not isinstance(server.client, Ollama)):
+    if main and not depth and (builtin_form(main) or not isinstance(server.client, Ollama)):
         depth = main
     return {
         "main": given.model if "main" in manifest.endpoints else main,

@@ -11,6 +11,7 @@ from labutils.tables.experiments import (
     energy_per_request,
     longest_output,
 )
+from labutils.tables.limits import capacity, cost_of_rewrites, resume_points
 from labutils.tables.visibility import fields_that_differ, repeated_requests, visibility_matrix, with_inferred_counts
 
 __all__ = [
@@ -18,8 +19,10 @@ __all__ = [
     "broken_against_fixed",
     "by_length",
     "cached_tokens",
+    "capacity",
     "conversation_totals",
     "cost_model",
+    "cost_of_rewrites",
     "depth_steps",
     "energy_per_request",
     "fields_that_differ",
@@ -28,6 +31,7 @@ __all__ = [
     "one_experiment",
     "ratio",
     "repeated_requests",
+    "resume_points",
     "visibility_matrix",
     "waiting_model",
     "why_rates_were_missed",

@@ -7,7 +7,7 @@ import atexit
 import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -37,11 +37,19 @@ atexit.register(_kernel_lifetime.close)
 
 
 class ByHand(Context):
-    def __init__(self, name: str, run_dir: str | Path | None, options: ServerOptions, also: Sequence[str]) -> None:
+    def __init__(
+        self,
+        name: str,
+        run_dir: str | Path | None,
+        options: ServerOptions,
+        also: Sequence[str],
+        start_server: Callable[[], AbstractContextManager[Server]] | None = None,
+    ) -> None:
         _kernel_lifetime.close()  # running the cell again must not leave a second server
         self.notebook, file = name_and_file(name)
         self.file, self.connections, self.spare_until = str(file), {}, math.inf
         self._options, self._also = options, also
+        self._start_server = start_server or (lambda: open_server(options, saves_memory=True, shared=True))
         self._named_folder = paths.resolve(run_dir).absolute() if run_dir else None
         self._holds_lock = False
         self._has_replaced = False  # the earlier findings are gone, so each new one is saved at once
@@ -50,7 +58,10 @@ class ByHand(Context):
 
     @cached_property
     def _server(self) -> Server:
-        return _kernel_lifetime.enter_context(open_server(self._options, saves_memory=True, shared=True))
+        return _kernel_lifetime.enter_context(self._start_server())
+
+    def release_server(self) -> None:
+        _kernel_lifetime.close()
 
     @cached_property
     def folder(self) -> Path:

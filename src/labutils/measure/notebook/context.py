@@ -53,6 +53,9 @@ class Context(ABC):
     def measuring(self, connection: Connection, status: Callable[[], str]) -> AbstractContextManager[object]:
         """Hold the run folder and the machine for one trial, and show `status()` meanwhile."""
 
+    def release_server(self) -> None:  # noqa: B027
+        """Stop any server that was started for this notebook."""
+
     def announce(self, activity: str, due: float) -> None:  # noqa: B027
         """Tell whoever watches from outside the notebook what is being sent, and when it should be done."""
 

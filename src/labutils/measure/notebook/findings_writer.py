@@ -173,6 +173,16 @@ class FindingsWriter:
         self._add(name, ReportItem(kind="disagreement", text=text))
         _show(f"<p><b>Unlike the article:</b> {html.escape(text)}</p>")
 
+    def advise(self, name: str, text: str) -> None:
+        """Leave a line for the list "What to do" on the report's first page."""
+        self._add(name, ReportItem(kind="advice", text=text))
+        _show(f"<p><b>What to do:</b> {html.escape(text)}</p>")
+
+    def command(self, name: str, lines: str) -> None:
+        """Leave lines that the reader is to copy."""
+        self._add(name, ReportItem(kind="command", text=lines))
+        _show(f"<pre>{html.escape(lines)}</pre>")
+
     def figure(self, name: str, ax: Axes, caption: str) -> None:
         """Leave a figure: here, as an SVG and a PNG file, and in the report."""
         drawings = {"svg": style.figure_bytes(ax, "svg"), "png": style.figure_bytes(ax, "png")}

@@ -27,6 +27,7 @@ from labutils.runs.samples import as_stored, counted_requests, samples_table
 from labutils.servers import memory
 from labutils.servers.connection import Connection
 from labutils.servers.server import ServerOptions
+from labutils.servers.settings import instructions
 
 T = TypeVar("T")
 
@@ -69,6 +70,23 @@ class Run(FindingsWriter):
     def facts(self) -> dict[str, str]:
         """The run's machine, server and models, in words."""
         return run_facts(self.manifest)
+
+    @property
+    def capacity_setting(self) -> str:
+        """A sentence that names the setting which decides how many conversations this server keeps."""
+        return instructions.capacity_setting(self.manifest, self.model)
+
+    @property
+    def has_only_slots(self) -> bool:
+        """Whether the server is seen to keep one prompt in each slot, whatever its size, and none elsewhere."""
+        settings = self.manifest.all_settings
+        has_own_contexts = settings.get("--parallel", "").isdecimal() and not {"--kv-unified", "-kvu"} & settings.keys()
+        return has_own_contexts and settings.get("--cache-ram") == "0"
+
+    @property
+    def expiry_setting(self) -> str:
+        """The same for how long it keeps an idle one."""
+        return instructions.expiry_setting(self.manifest, self.model)
 
     def parameter(self, name: str, given: T | None, default: T) -> T:
         """Return `given` or, if that is None, the value that the run was made with, or else `default`."""
@@ -144,18 +162,21 @@ class Run(FindingsWriter):
                 self._save()
         self._draft.measuring = False
         measured = sum(trial.key not in on_disk for trial in trials)
-        print(f"{group.experiment}: {measured} trials measured, {len(trials) - measured} read from disk.")
+        self._tell(f"{group.experiment}: {measured} trials measured, {len(trials) - measured} read from disk.")
 
         if self.manifest.format > 1:  # the findings of format 1 were made with every trial, and a replay must agree
             trials = disturbance.without_disturbed(trials, self.manifest)
         group.keys = [trial.key for trial in trials]
         self._save()
         if len(trials) < len(tasks):
-            print(f"Only {len(trials)} of them count, because others were disturbed.")
+            self._tell(f"Only {len(trials)} of them count, because others were disturbed.")
         for warning in disturbance.warnings(trials, self.manifest):
-            print(warning)
+            self._tell(warning)
         self._evidence += trials
         return trials
+
+    def _tell(self, line: str) -> None:
+        print(line)
 
     def _trial(self, task: Task, repeats: int) -> TrialRecord:
         saved = self._log.best(task.key, self.manifest)

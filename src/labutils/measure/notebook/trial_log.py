@@ -113,15 +113,20 @@ class TrialLog:
             conditions.other_client = isinstance(error, OtherClient)
         for sample in trial.samples:
             sample.tags = as_stored(sample.tags, taken=task.parameters)
-        keys = itertools.chain([task.key], (f"{task.key}.{number}" for number in itertools.count(2)))
-        key = next(key for key in keys if key not in self.attempts)
-        record = task.record(key, connection.context, trial.samples, conditions)
+        record = task.record(task.key, connection.context, trial.samples, conditions)
         record.started, record.duration_s = started.isoformat(timespec="seconds"), round(time.monotonic() - clock, 3)
         record.stopped = stopped_by is not None
-        run_folder.append_trial(self._folder, record)
-        self.attempts[record.key] = record
+        self.add(record)
         if stopped_by:
             raise stopped_by
+
+    def add(self, record: TrialRecord) -> TrialRecord:
+        """Save an attempt, under the next key that its trial has free."""
+        keys = itertools.chain([record.key], (f"{record.key}.{number}" for number in itertools.count(2)))
+        record.key = next(key for key in keys if key not in self.attempts)
+        run_folder.append_trial(self._folder, record)
+        self.attempts[record.key] = record
+        return record
 
 
 def _worth_another_attempt(

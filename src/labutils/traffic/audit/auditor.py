@@ -21,7 +21,7 @@ ASSUMED_LAYOUT = "No server rendered the prompts. The layout is assumed to be ef
 KNOWN_LAYOUT = "The prompts are laid out as their server does it, going by its own rendering or its published rules."
 SIZED_BY = {
     "estimated": f"estimated, at {BYTES_PER_TOKEN} bytes a token or at the rate of the conversation's earlier counts",
-    "scaled": "the server's count of each whole prompt, divided up by bytes, so its parts are estimates",
+    "scaled": "the server's count for each whole prompt, and estimated from their length for its parts",
     "counted": "counted by the server's tokenizer",
 }
 RECENT_STARTS = 4  # with which a new conversation is compared
@@ -144,7 +144,7 @@ def audit(files: Iterable[Path]) -> Audit:
         result.layout = KNOWN_LAYOUT
     if held := sum(step.shown.continues_on_server for step in every_step):
         result.notices.append(
-            f"{held} requests leave their history with the server (previous_response_id). Each is taken to continue "
+            f"{held} requests leave their history with the server (previous_response_id, or context). Each is taken to continue "
             "the request before it, and sizes leave out the model's replies."
         )
     return result

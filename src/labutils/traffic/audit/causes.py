@@ -20,7 +20,7 @@ LONGEST_SEARCHED = 200_000
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DAY = r"\d{1,2}(?:st|nd|rd|th)?"
-_DATE = re.compile(
+DATE = re.compile(
     rf"(?<![\d.])(?:\d{{4}}[-/.年]\d\d?[-/.月]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{{4}}|\d\d?/\d\d?/\d\d)(?!\d)"
     rf"|\b(?:{_MONTH} (?:{_DAY},? )?\d{{4}}|{_MONTH} {_DAY}|{_DAY}[ -](?:of )?{_MONTH},?(?:[ -]\d{{4}})?)\b"
     r"|\b(?:mon|tues?|wed(?:nes)?|thu(?:rs)?|fri|sat(?:ur)?|sun)(?:day)?\b",
@@ -182,15 +182,15 @@ def _differ_only_in(old: str, new: str, *patterns: re.Pattern[str]) -> bool:
 def value_cause(old: str, new: str) -> str | None:
     """Return `date` or `volatile_value` if two texts differ in nothing else."""
     old, new = _near_the_change(old, new)
-    if _differ_only_in(old, new, _DATE):
+    if _differ_only_in(old, new, DATE):
         return "date"
-    return "volatile_value" if _differ_only_in(old, new, _DATE, _TIME_OR_ID, _NUMBERED) else None
+    return "volatile_value" if _differ_only_in(old, new, DATE, _TIME_OR_ID, _NUMBERED) else None
 
 
 def _text_cause(old: str, new: str) -> str | None:
     removed, added = _near_the_change(*("\n".join(lines) for lines in _changed_lines(old, new)))
     value = value_cause(removed, added)
-    if value == "date" or (value and (_differ_only_in(removed, added, _DATE, _TIME_OR_ID) or _LABEL.search(added))):
+    if value == "date" or (value and (_differ_only_in(removed, added, DATE, _TIME_OR_ID) or _LABEL.search(added))):
         return value
     changed = f"{removed}\n{added}"
     if heading := _HEADINGS.search(changed):

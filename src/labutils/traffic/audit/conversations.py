@@ -50,6 +50,7 @@ class _HeaderGroup:
     holder: dict[Part, Request] = field(default_factory=dict)  # the latest to hold each message
     ending: dict[Part, list[Request]] = field(default_factory=dict)  # those that end with it
     tips: dict[Request, None] = field(default_factory=dict)  # not continued yet, oldest first
+    of_asides: set[tuple[Part, ...]] = field(default_factory=set)  # system prompts that only asides have had
     last_summary: int = -1
 
 
@@ -65,7 +66,11 @@ class Conversations:
         before = _find_predecessor(group, prompt, named=bool(ids))
         is_retry = before is not None and before.prompt.history == prompt.history
         marked = any(SUMMARY_HEADER.search(name) or SUMMARY_MARK.search(value) for name, value in headers.items())
-        if before and not is_retry and (marked or _is_aside(before.prompt, prompt)):
+        if (
+            before
+            and not is_retry
+            and (marked or _is_aside(before.prompt, prompt) or _is_known_aside(group, before, prompt))
+        ):
             request.branched_from, request.is_aside = before, True
         elif before and _is_fork(group, before := self._past_asides(group, before, prompt), prompt):
             request.branched_from = before
@@ -91,16 +96,18 @@ class Conversations:
         if branch := before.successor:
             by_another = same_agent(before.prompt, prompt) and not same_agent(branch.prompt, prompt)
             if by_another or not extends(before.prompt.history, branch.prompt.history):
-                self._detach(branch)
+                self._detach(group, branch)
         while before.predecessor and _was_aside(before, prompt):
             group.tips.pop(before, None)
-            before = self._detach(before)
+            before = self._detach(group, before)
         return before
 
-    def _detach(self, request: Request) -> Request:
+    def _detach(self, group: _HeaderGroup, request: Request) -> Request:
         parent = request.branched_from = request.predecessor
         assert parent is not None
         request.is_aside = True
+        if not same_agent(parent.prompt, request.prompt):
+            group.of_asides.add(request.prompt.system)
         request.predecessor, request.summarises = None, asks_for_summary(request.prompt.history[-1])
         self.revised.append(request)
         return parent
@@ -150,7 +157,8 @@ def _find_predecessor(group: _HeaderGroup, prompt: Prompt, named: bool) -> Reque
     if appended:
         return best
     old = best.prompt.history
-    if shared == len(set(old)) or any(part.role != "user" for part in held.intersection(old)):
+    is_answered = alike and old[-1] in history[:-1]
+    if is_answered or shared == len(set(old)) or any(part.role != "user" for part in held.intersection(old)):
         return best.latest
     return next((tip for tip in recent if named and same_agent(tip.prompt, prompt)), None)
 
@@ -228,7 +236,7 @@ def _is_aside(old: Prompt, new: Prompt) -> bool:
     question = new.history[-1]
     if question.role != "user" or not has_reply(new):
         return False
-    if keeps_memory(new) and not keeps_memory(old):
+    if keeps_memory(new):
         return True
     if old.tools and not new.tools and asks_for_summary(question):
         return True
@@ -238,6 +246,10 @@ def _is_aside(old: Prompt, new: Prompt) -> bool:
         return True
     dropped_the_end = len(new.history) <= len(old.history) and new.history[:-1] == old.history[: len(new.history) - 1]
     return dropped_the_end and _opens_with_a_request(question)
+
+
+def _is_known_aside(group: _HeaderGroup, before: Request, prompt: Prompt) -> bool:
+    return prompt.system in group.of_asides and prompt.system != before.prompt.system
 
 
 def _was_aside(before: Request, prompt: Prompt) -> bool:

@@ -82,6 +82,8 @@ def history_cause(old: Sequence[Part], new: Sequence[Part], previous: Part | Non
     if not new or old[0].role == "assistant":
         return "history_edit"
     was, now = old[0], new[0]
+    if previous is None and now.role == "assistant" and now in old[1:2]:
+        return "sliding_window"  # it has lost only the first question so far
     if was.role != "tool" and was in new[1:] and _is_document(was.text) and now in old[1:3]:
         return "moved_text"
     if was.role != "tool" and (now.role != was.role or now in old[1:2]):

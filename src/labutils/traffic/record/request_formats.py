@@ -14,7 +14,14 @@ import msgspec
 from msgspec import Raw
 
 from labutils.clients.usage import Json
-from labutils.traffic.record.request_settings import Body, cache_options, effort_of, ollama_settings, shallow
+from labutils.traffic.record.request_settings import (
+    Body,
+    cache_options,
+    continues_on_server,
+    effort_of,
+    ollama_settings,
+    shallow,
+)
 
 FRAME_BYTES = 16  # a template's wrapping of one message or tool: about four tokens
 _PARSED_BYTES_KEPT = 32_000_000
@@ -191,7 +198,7 @@ class PromptReader:
         if len(parts) > len(groups):
             places = tuple(place for place, group in enumerate(groups) for _ in group)
         if body.messages is None:
-            held = self._on_server if body.previous_response_id else ()
+            held = self._on_server if continues_on_server(body) else ()
             self._on_server, parts, places = held + parts, held + parts, (0,) * len(held) + tuple(places)
         if above := self._system(shallow(body.system or body.instructions)):
             parts, places = above + parts, (-1,) * len(above) + tuple(places)
@@ -208,7 +215,7 @@ class PromptReader:
             level=level,
             template_settings=body.chat_template_kwargs,
             forbids_tools=body.tool_choice in ("none", {"type": "none"}),
-            continues_on_server=bool(body.previous_response_id),
+            continues_on_server=continues_on_server(body),
             list_name="messages" if body.messages else "input",
             places=places,
             options=cache_options(body),

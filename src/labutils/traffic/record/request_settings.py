@@ -26,6 +26,7 @@ class Body(msgspec.Struct):
     tools: Raw = Raw(b"null")
     tool_choice: Any = None
     previous_response_id: Any = None
+    context: Raw = Raw(b"null")  # the tokens of an earlier exchange, with which /api/generate goes on
     reasoning_effort: Any = None
     reasoning: Any = None
     output_config: Any = None
@@ -42,6 +43,10 @@ class Body(msgspec.Struct):
     cache_salt: Any = None
     cache_prompt: Any = None
     cache_control: Any = None
+
+
+def continues_on_server(body: Body) -> bool:
+    return bool(body.previous_response_id or (body.prompt and re.match(rb"\[\s*\d", body.context)))
 
 
 def load_options(body: Body) -> tuple[tuple[str, Any], ...]:

@@ -31,6 +31,8 @@ class Charge(NamedTuple):
         """The part of the request's wait that went to these tokens, and to any loading of the model."""
         if self.turn.waited_s is None:
             return None
+        if self.detail == "minimum":  # nothing could have saved it
+            return 0.0
         reading_s = max(0.0, self.turn.waited_s - (self.turn.load_s or 0))
         return reading_s * min(1, self.tokens / max(1, self.turn.read_tokens)) + self.load_s
 
@@ -112,7 +114,14 @@ def _cost(cause: str, charges: list[Charge]) -> CauseCost:
 
 def totals_of(turns: Sequence[Turn], costs: Sequence[CauseCost], damaged: bool = False) -> Totals:
     waits = [turn.waited_s for turn in turns if turn.waited_s is not None]
-    follow_ups = [turn for turn in turns if turn.predecessor is not None and not turn.failed]
+    # A retry of a request that failed may have had nothing to reuse.
+    failed = {turn.index for turn in turns if turn.failed}
+    answered = [turn for turn in turns if turn.predecessor is not None and not turn.failed]
+    follow_ups = [
+        turn
+        for turn in answered
+        if turn.checked_by or turn.cause or turn.predecessor not in failed or turn.cached_reported is None
+    ]
     checked = sum(turn.checked_by is not None for turn in follow_ups)
     verdict: Literal["truncated", "lost", "unchecked", "all_clear"] = "unchecked"
     if any(turn.truncated for turn in turns):

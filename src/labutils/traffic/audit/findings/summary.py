@@ -10,7 +10,11 @@ from labutils.traffic.audit.findings.explanations import counted, numbered
 from labutils.traffic.audit.turns import Turn
 
 MOST_CAUSES = 3
-_SOURCES = {"reported": "by the server's counts", "inferred": "inferred", "expected": "expected from the prompts"}
+_SOURCES = {
+    "reported": "by the server's counts",
+    "inferred": "inferred from the server's times or rules",
+    "expected": "worked out from the prompts",
+}
 
 
 def summary_lines(found: Audit) -> list[str]:
@@ -34,6 +38,8 @@ def verdict_sentences(found: Audit, costs: Sequence[CauseCost]) -> list[str]:
 
 def cause_line(cost: CauseCost) -> str:
     seconds = f"about {format_seconds(cost.avoidable_s)}, " if cost.avoidable_s else ""
+    if cost.cause == "truncated" and not cost.extra_tokens:
+        return f"truncated: the model missed a part of {counted(cost.requests, 'prompt')}"
     pictures = ", beside pictures of unknown size" if cost.cause == "picture_removed" else ""
     return f"{cost.cause}: {seconds}{cost.extra_tokens:,} extra tokens in {counted(cost.requests, 'request')}{pictures}"
 
@@ -77,7 +83,8 @@ def _waiting(totals: Totals, requests: int) -> str | None:
 
 def _accounting(totals: Totals, turns: Sequence[Turn]) -> str:
     sources = {turn.cached_source for turn in turns if turn.is_finding or turn.summary}
-    how = "; ".join(text for source, text in _SOURCES.items() if source in sources)
+    named = [text for source, text in _SOURCES.items() if source in sources]
+    how = ", ".join(f"partly {text}" for text in named) if len(named) > 1 else named[0]
     text = f"Extra tokens read: {totals.extra_tokens:,} ({how}). Unexplained: {totals.unexplained_tokens:,}."
     if totals.rounding_tokens:
         text += f" Another {totals.rounding_tokens:,} were read again at the very end of prompts, which is normal."
@@ -97,8 +104,8 @@ def _evidence(found: Audit, totals: Totals) -> str | None:
     if unchecked:
         return (
             f"{opening}Not checked: whether the server kept its cache in {unchecked:,} of "
-            f"{counted(totals.follow_ups, 'follow-up')}. The recording has no cached count and no telling time for "
-            "them, and --replay measures that."
+            f"{counted(totals.follow_ups, 'follow-up')}. The server gave no cached count for those, and their times do not "
+            "tell a hit from a miss. --replay measures them."
         )
     if totals.verdict != "unchecked":
         return None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from labutils.traffic.audit import layouts
 from labutils.traffic.audit.prompt_patterns import keeps_memory
-from labutils.traffic.audit.server.sizes import BLOCK_TOKENS, UNEVENNESS
+from labutils.traffic.audit.server.sizes import BLOCK_TOKENS, UNEVENNESS, block_of
 from labutils.traffic.audit.server.timing import Clock
 from labutils.traffic.audit.steps import Step
 from labutils.traffic.audit.turns import ServerCause
@@ -82,6 +82,7 @@ class Reasons:
         self._timeline, self._clock = timeline, clock
         self._most_survived, self._fewest_fatal = 0, math.inf  # requests in between
         self._steps_back = any(step.server and step.server.stepped for step in steps)
+        self._has_blocks = block_of(steps) > 0
         self._ever_hit = any(step.turn.checked_by and step.turn.cached_tokens > BLOCK_TOKENS for step in steps)
         if not any(step.turn.server_lost for step in steps):
             return
@@ -125,7 +126,7 @@ class Reasons:
         elif step.basis and step.basis.shown.markers and step.basis.shown.markers.last_an_hour:
             lifetime_s = 3600
         if idle_s is not None and lifetime_s is not None and idle_s > lifetime_s:
-            return Reason("expired")
+            return Reason("expired", "hour" if provider.needs_markers and lifetime_s == 3600 else None)
         if not loaded:
             return None
         others = [other for other in self._timeline.between(step) if other.shown.model != step.shown.model]
@@ -150,11 +151,14 @@ class Reasons:
         turn, rivals = step.turn, self._rivals(step)
         # It parts from the earlier prompt before that one's end, where such a model has no state to resume from.
         goes_back = step.basis is not None and step.kept < step.basis.size
-        is_at_a_step = _is_at_a_step(turn.cached_reported or 0)
+        is_at_a_step = _is_at_a_step(turn.cached_reported or 0) or (
+            self._has_blocks and turn.cached_tokens > BLOCK_TOKENS
+        )
         if not rivals:
             if self._shares_too_little(step) and not self._steps_back:
                 return Reason("provider_rule", "least_shared")
-            may_step = self._steps_back or (self._ever_hit and step.provider.kind not in ("anthropic", "openai"))
+            is_unlikely = step.provider.kind in ("anthropic", "openai") or not (step.follows or turn.cached_tokens)
+            may_step = self._steps_back or (self._ever_hit and not is_unlikely)
             if is_at_a_step or (goes_back and may_step):
                 return Reason("stepped")
             others = [other for other in self._timeline.between(step) if other.shown.model != step.shown.model]

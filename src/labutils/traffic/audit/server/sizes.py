@@ -1,15 +1,19 @@
 """How many tokens each prompt has, whether the server cut it, and how many of them it could have reused."""
 
+import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from labutils.traffic.audit import layouts
 from labutils.traffic.audit.steps import Step
 from labutils.traffic.audit.turns import BYTES_PER_TOKEN
+from labutils.traffic.record.request_formats import Part
 
 BLOCK_TOKENS = 160  # servers round down to blocks of up to 128 tokens, and read a reply's opening again
 UNEVENNESS = 0.35  # how far a stretch of text may be from the tokens that its bytes suggest
 MOST_ANCESTORS = 300
+_REPEATS = re.compile(r"(.)\1{2,}", re.DOTALL)
 SMALLEST_CONTEXT = 2_048
 # After these, a prompt has about the same text as before, and so its count must go on growing.
 _SAME_TEXT = ("date", "volatile_value", "key_order", "reminder_removed", "template")
@@ -38,6 +42,14 @@ def set_sizes(steps: Sequence[Step]) -> dict[Step, Reusable]:
             step.turn.cached_predicted = round(step.predicted_share * step.turn.prompt_tokens)
         reusable[step] = _set_expected(step)
     return reusable
+
+
+def block_of(steps: Sequence[Step]) -> int:
+    """Return the size of the blocks that all of these cached counts are multiples of, or 0 if they show none."""
+    counts = {step.turn.cached_reported or 0 for step in steps}
+    counts = {count for count in counts if count > BLOCK_TOKENS}
+    block = max(math.gcd(*(count + held_back for count in counts)) for held_back in (0, 1, 4))
+    return block if block > BLOCK_TOKENS and len(counts) > 1 else 0
 
 
 def _runner(step: Step) -> tuple[str, str | None]:
@@ -88,7 +100,8 @@ def _fills_a_context(step: Step, count: int) -> bool:
 
 
 def _is_cut(step: Step, count: int, estimate: float, earlier: Step | None, largest: int) -> bool:
-    if count < step.size / BYTES_PER_TOKEN / 2 - 64 and count < _surely_printed(step) / BYTES_PER_TOKEN / 2 - 64:
+    fewest = step.size / BYTES_PER_TOKEN / 2 - 64
+    if count < fewest and count < fewest - _may_be_free(step, step.shown.parts) / BYTES_PER_TOKEN / 2:
         return True
     context = _context(step)
     if context and largest > context:  # the server has since been given a larger one
@@ -103,12 +116,15 @@ def _is_cut(step: Step, count: int, estimate: float, earlier: Step | None, large
     if not (basis and step.follows):
         return False
     if basis.turn.truncated and step.size >= basis.size and _context(basis) == _context(step):
-        return count < 0.97 * estimate or count <= _count(basis)
+        return count < estimate - (basis.turn.prompt_tokens - _count(basis)) / 2 or count <= _count(basis)
     if earlier is not basis or (step.change and step.change.cause not in _SAME_TEXT):
         return False
     # The prompt has grown, so its count must have. Ollama drops the oldest messages until the rest fits.
-    per_byte = _count(basis) / basis.size
-    due = (step.size - basis.size - _may_be_dropped(step, basis)) * per_byte
+    per_byte = min(_count(basis) / basis.size, 1 / BYTES_PER_TOKEN)
+    if count - _count(basis) >= 0.7 * (step.size - basis.size) * per_byte > 0:
+        return False
+    added = step.shown.history[len(basis.shown.history) :]
+    due = (step.size - basis.size - _may_be_dropped(step, basis) - _padding(added)) * per_byte
     if step.change:
         due -= 24 + (basis.size - step.kept) * per_byte / 50
     limit = context or max(SMALLEST_CONTEXT, 2 ** (largest - 1).bit_length())
@@ -117,10 +133,14 @@ def _is_cut(step: Step, count: int, estimate: float, earlier: Step | None, large
     return grown < (2 * due if due < 0 else (0.7 if passes_the_limit else 0.25) * due) - 4
 
 
-def _surely_printed(step: Step) -> int:
-    """Return the bytes of the prompt without what some templates leave out."""
-    thinking = sum(len(part.thinking) for part in step.shown.history)
-    return step.size - (0 if step.knows_layout else thinking)
+def _padding(parts: Sequence[Part]) -> int:
+    """Return the bytes in runs of one character, such as a table's spaces and lines, which take next to no tokens."""
+    return sum(len(run[0].encode()) - 2 for part in parts for run in _REPEATS.finditer(part.printed))
+
+
+def _may_be_free(step: Step, parts: Sequence[Part]) -> int:
+    """Return the bytes that may take no tokens: padding, and thinking, which some templates leave out."""
+    return _padding(parts) + (0 if step.knows_layout else sum(len(part.thinking) for part in parts))
 
 
 def _may_be_dropped(step: Step, basis: Step) -> int:

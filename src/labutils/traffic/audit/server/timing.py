@@ -15,6 +15,9 @@ LOAD_MARGIN_S = 0.15  # Ollama reports a little load time on every request
 LONG_REPLY = 16  # tokens
 QUICKEST_TOKEN_S = 0.0002  # output that comes quicker than this was held back, as Ollama holds a tool call
 READING_OVER_WRITING = 300  # no local server reads a prompt this many times as fast as it writes a reply
+USUAL_READING_OVER_WRITING = 150  # and few read this many times as fast
+QUICKEST_READ_S = 0.00002  # for one token of a cold prompt
+SLOWEST_NETWORK_S = 2
 NEIGHBOURS = 3
 
 
@@ -57,6 +60,11 @@ class Clock:
         cold = [step for step in cold if self._exact[step] / step.turn.prompt_tokens >= pace_s / 4]
         # A miss may have kept a part of the prompt, so it stands for a cold read only where there is no other.
         cold = cold or [step for step in timed if step in self._slower_than_appends]
+        self._sure_of_a_hit = self._shows_a_hit_by_itself(timed)
+        # With no timer for it, the first request's wait may be mostly the loading of the model.
+        first = steps[0]
+        may_hold_a_load = first.turn.load_s is None and first.provider.kind != "llama-server"
+        self._cold_may_be_a_load = may_hold_a_load and cold == [first] and not self._sure_of_a_hit
         self._cold = sorted(_Read(step.turn.prompt_tokens, 0, self._exact[step]) for step in cold)
 
     def _time(self, step: Step, reply: Reply, queued: bool) -> None:
@@ -89,9 +97,24 @@ class Clock:
             return False
         return self._at_most[step] < step.turn.prompt_tokens * self._token_s / READING_OVER_WRITING
 
+    def _shows_a_hit_by_itself(self, timed: Sequence[Step]) -> bool:
+        """Return whether some request was a hit, whatever the first one's time may hold."""
+        # No request takes longer than a cold read, so the slowest of the later ones shows how long that is at least.
+        slowest_s = max((self._exact[step] / step.turn.prompt_tokens for step in timed if step.follows), default=0)
+        quickest_cold_s = self._token_s / USUAL_READING_OVER_WRITING if self._token_s else QUICKEST_READ_S
+        return any(
+            self._reusable[step].least > 0 and seconds / step.turn.prompt_tokens < max(quickest_cold_s, slowest_s / 4)
+            for step, seconds in self._at_most.items()
+        )
+
     def _is_cold(self, step: Step) -> bool:
         if self._exact[step] < SHORTEST_TELLING_S or self._is_too_quick_to_be_cold(step):
             return False
+        if (
+            self._token_s
+            and self._exact[step] / step.turn.prompt_tokens < 1.5 * self._token_s / USUAL_READING_OVER_WRITING
+        ):
+            return self.loaded(step)  # it may have been in the cache from before the recording
         return self.loaded(step) or step.turn.cached_expected < step.turn.prompt_tokens / 10
 
     def _is_slower_than_appends(self, step: Step) -> bool:
@@ -133,7 +156,10 @@ class Clock:
         slowest_hit = cold.bounds(tokens, max(0, self._reusable[step].least))[1]
         quickest_miss, slowest_miss = cold.bounds(tokens, 0)
         if seconds <= max(2 * slowest_hit, quickest_miss / 10) and seconds < quickest_miss / 2:
-            return "hit"
+            return None if self._cold_may_be_a_load else "hit"
+        may_be_all_network = self._token_s is None or step.provider.hosted
+        if may_be_all_network and seconds < SLOWEST_NETWORK_S and not (self._sure_of_a_hit or step.turn.load_s):
+            return None
         if step not in self._exact or seconds < SHORTEST_TELLING_S or self._is_too_quick_to_be_cold(step):
             return None
         if seconds > 4 * max(slowest_miss, cold.seconds) and (step.turn.idle_s or 0) < 60:
@@ -145,6 +171,8 @@ class Clock:
         """Return whether a break that should have cost most of a cold read took only as long as an append."""
         turn, cold = step.turn, self._cold_near(step)
         if cold is None or step not in self._at_most or turn.reread_tokens < turn.prompt_tokens / 2:
+            return False
+        if self._cold_may_be_a_load:
             return False
         as_a_break = cold.bounds(turn.prompt_tokens, turn.cached_expected)[0]
         as_an_append = cold.bounds(turn.prompt_tokens, turn.cached_expected + turn.reread_tokens)[1]

@@ -8,10 +8,11 @@ import msgspec
 from labutils.runs.server_facts import count_is_null
 from labutils.traffic.audit import causes, layouts
 from labutils.traffic.audit.server.reasons import SLOW_LOAD_S, Reasons, Timeline, changed_options, seconds_since
-from labutils.traffic.audit.server.sizes import BLOCK_TOKENS, Reusable, set_sizes
+from labutils.traffic.audit.server.sizes import BLOCK_TOKENS, Reusable, block_of, set_sizes
 from labutils.traffic.audit.server.timing import Clock
 from labutils.traffic.audit.steps import Step
 
+LARGEST_BLOCK = 1_100  # tokens; rounding down to a larger one is a loss worth telling of
 QUICKEST_LOAD_S = 0.05
 SHORTEST_HEAD = 1_000  # tokens that a new conversation must share with an earlier one for a miss to count
 
@@ -29,6 +30,10 @@ def weigh(steps: Sequence[Step]) -> None:
     reusable, timeline = set_sizes(steps), Timeline(steps)
     for own in by_model.values():
         _read_missing_counts(own)
+        if 0 < (block := block_of(own)) <= LARGEST_BLOCK:
+            for step in own:
+                if step.turn.cached_reported:
+                    reusable[step].least -= block - BLOCK_TOKENS
         clock = Clock(own, reusable)
         _doubt_constant_zeros(own, clock, reusable)
         for step in own:

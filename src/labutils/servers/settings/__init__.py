@@ -1,0 +1,1 @@
+"""A server's settings: seeing them, choosing others to try, and telling the user how to apply them."""
