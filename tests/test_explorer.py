@@ -89,7 +89,7 @@ def test_the_samples_behind_a_claim_give_its_value():
 
 def test_experiments_have_titles_and_a_sentence_and_every_chart_is_valid():
     browse = opened("browse", "mine", "reference")
-    assert len(browse.experiment.options) == 15
+    assert len(browse.experiment.options) == 21
     for title, name in browse.experiment.options:
         browse.experiment.value = name
         assert "_" not in title and "?" in title and html.unescape(figure(browse).layout.title.text) == title

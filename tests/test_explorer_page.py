@@ -60,7 +60,7 @@ def test_every_experiment_case_and_signal_of_two_runs_is_shown(page):
     page.locator("select[multiple]").select_option(["mine", "reference"])
     open_tab(page, "Browse")
     experiments, case, signal = (menu(page, name) for name in ("Experiment", "Case", "Signal"))
-    expect(experiments.locator("option")).to_have_count(15)
+    expect(experiments.locator("option")).to_have_count(21)
     shown = 0
     for index, title in enumerate(choices(experiments)):
         experiments.select_option(index=index)

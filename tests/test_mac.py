@@ -43,6 +43,7 @@ def test_the_articles_laptop_runs_the_whole_study_at_the_articles_size(tmp_path)
         run.outcomes["speedup"].tokens == pytest.approx(13_220, abs=5) and run.outcomes["depth-128k"].tokens > 128_000
     )
     assert all(run.outcomes[name].verdict in CONFIRMED for name in [*HEADLINES, "energy-2x"])
+    assert tables.resume_points(run.samples).is_plain and tables.capacity(run.samples).conversations > 2
     assert set(SWEEPS) <= set(run.samples.experiment)
     assert not any(request.get("swapping") for request in mac.requests()) and mac.peak_bytes() < 9 * GIB
     assert "Simulated Apple M5" in pages_of(tmp_path / "run/report.pdf")[0]
@@ -59,6 +60,17 @@ def test_the_articles_laptop_runs_the_whole_study_at_the_articles_size(tmp_path)
     assert "last user turn" in run.findings["07_break_causes"].items["tools"].text
     costs = tables.broken_against_fixed(run.experiment("broken_and_fixed").query("turns == 10"))
     assert costs.tokens["tool added last"] > 4_000 and run.outcomes["advice"].verdict == "same_effect"
+
+
+def test_tuning_keeps_to_its_minutes_and_its_memory_and_leaves_the_running_ollama_alone(tmp_path):
+    with simulated_mac(tmp_path, M5_16GB, settings={"LLAMA_ARG_CACHE_RAM": "0"}) as mac:
+        (users_own,), began = mac.server_pids(), mac.now()
+        result = json.loads(labutils("tune", "--json", cwd=tmp_path, env=mac.env).stdout)
+        assert mac.now() - began < 15 * 60 and mac.server_pids() == [users_own]
+    assert result["baseline"]["settings"]["LLAMA_ARG_CACHE_RAM"] == "0" and result["confirmed"]
+    assert result["best"]["settings"]["LLAMA_ARG_CACHE_RAM"] != "0" and result["best"]["memory_mb"] > 2_000
+    assert {request["method"] for request in mac.requests() if request["server"] == users_own} == {"GET"}
+    assert not any(request.get("swapping") for request in mac.requests())
 
 
 def test_three_headlines_come_first_and_ctrl_c_leaves_their_report(tmp_path):

@@ -87,7 +87,7 @@ def test_both_forms_hold_every_explanation_and_finding_and_none_is_stale(tmp_pat
     for name, findings in list(load_run(REFERENCE).findings.items())[1:]:
         tagged = [cell.source for cell in shipped(name).cells if "report" in cell.metadata.get("tags", [])]
         prose = [item.text for item in findings.items.values() if item.kind == "prose"]
-        assert "**The claim.**" in prose[0] and "**The test.**" in prose[0]
+        assert "**The test.**" in prose[0] and ("**The claim.**" in prose[0] or not findings.claims)
         assert all(any(cell.endswith(text) for cell in tagged) for text in prose)
         for item in findings.items.values():
             text = re.sub(r"[*`]|#+ ", "", item.text) if item.kind == "prose" else item.text

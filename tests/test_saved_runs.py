@@ -161,7 +161,7 @@ def test_a_comparison_gives_intervals_and_says_what_else_differs(finished_run, t
     twin = shutil.copytree(REFERENCE, tmp_path / "twin")
     labutils("report", REFERENCE, zipped(twin, tmp_path / "twin.zip"), "--out", "same.pdf", cwd=tmp_path)
     same = " ".join(pages_of(tmp_path / "same.pdf"))
-    assert "Nothing that was recorded" in same and "no clear difference" in same and "95% interval" in same
+    assert "could not be seen" in same and "no clear difference" in same and "95% interval" in same
     labutils("report", REFERENCE, finished_run, twin, "--out", "three.pdf", cwd=tmp_path)
     three = " ".join(pages_of(tmp_path / "three.pdf"))
     assert "smollm2" in three and "measured at different sizes" in three and "too few trials" in three

@@ -3,7 +3,7 @@
 #let report = json("content.json")
 
 #set document(title: report.title, date: none)
-#set page(paper: "a4", margin: (x: 2cm, top: 1.5cm, bottom: 1.7cm), numbering: "1")
+#set page(paper: "a4", margin: (x: 1.7cm, top: 1.2cm, bottom: 1.5cm), numbering: "1")
 #set text(font: ("Libertinus Serif", "New Computer Modern", "DejaVu Sans Mono"), size: 10pt)
 #set par(justify: true, leading: 0.55em, spacing: 0.85em)
 #set table(stroke: (x, y) => (bottom: if y == 0 { 0.6pt } else { 0.3pt + luma(200) }), inset: (x: 4.5pt, y: 4pt))

@@ -6,7 +6,7 @@ import re
 import socket
 import time
 from collections.abc import Iterator
-from datetime import UTC, datetime
+from datetime import datetime
 
 import msgspec
 
@@ -112,7 +112,7 @@ class Ollama(Client):
 
     def seconds_to_expiry(self, model: str) -> float | None:
         ends = [datetime.fromisoformat(row["expires_at"]) for row in self._loaded(model) if "expires_at" in row]
-        return (max(ends) - datetime.now(UTC)).total_seconds() if ends else None
+        return max(ends).timestamp() - time.time() if ends else None
 
     def unload(self, model: str) -> None:
         # Each under its own name: a copy of an MLX model is a second runner, which the original's name leaves alone.

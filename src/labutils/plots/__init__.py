@@ -1,6 +1,6 @@
 """The figures. Each takes samples, of one experiment or a whole run, and an optional `ax`, which it returns."""
 
-from labutils.plots.decisions import resume_curve, waiting_against_memory
+from labutils.plots.decisions import resume_curve
 from labutils.plots.figures import (
     cases,
     conversation_cost,
@@ -22,5 +22,4 @@ __all__ = [
     "miss_against_hit",
     "resume_curve",
     "speedup_by_length",
-    "waiting_against_memory",
 ]

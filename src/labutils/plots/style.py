@@ -9,6 +9,7 @@ import matplotlib as mpl
 from matplotlib import pyplot, style, ticker
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from PIL import Image
 
 from labutils.common.colors import BLUE, GREEN, ORANGE, PURPLE, RED
 
@@ -65,6 +66,9 @@ def figure_bytes(ax: Axes, suffix: Literal["svg", "png"]) -> bytes:
     assert figure is not None
     figure.savefig(drawing, format=suffix, dpi=150, bbox_inches="tight", metadata={"Date": None})
     pyplot.close(figure)
+    if suffix == "png":  # a chart has few colours, and with a palette its file is a third of the size
+        picture, drawing = Image.open(drawing).convert("RGB"), io.BytesIO()
+        picture.quantize(method=Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(drawing, "png")
     return drawing.getvalue()
 
 

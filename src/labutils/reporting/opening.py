@@ -57,7 +57,7 @@ def _add_articles(document: Document, run: SavedRun) -> None:
         for number, article in published().articles.items()
     ]
     document.add(Bullets(entries))
-    document.say(f"{summary_of(run.manifest)} The last section, “Terms”, explains the technical words.")
+    document.say(f"{summary_of(run.manifest)} The last section explains our terms.")
 
 
 def _beside_the_article(outcome: Outcome) -> BarGroup:

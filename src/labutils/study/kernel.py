@@ -183,4 +183,4 @@ def _shareable(executed: Path, scrub: Callable[[str], str]) -> bytes:
                 output.evalue, output.traceback = scrub(output.evalue), list(map(scrub, output.traceback))
             elif output.get("name") == "stderr":
                 output.text = scrub(output.text)
-    return scrub_paths(nbformat.writes(notebook)).encode()
+    return scrub_paths(nbformat.writes(notebook, split_lines=False)).encode()

@@ -2,6 +2,7 @@
 
 import os
 from collections import namedtuple
+from types import SimpleNamespace
 
 import psutil
 
@@ -32,12 +33,22 @@ class Process:
     def cpu_times(self):
         return ProcessTimes(self._cpu_seconds, 0.0, 0.0, 0.0)
 
+    def net_connections(self, kind):
+        port = self._env.get("OLLAMA_HOST", "").rpartition(":")[2] if self._command[1:] == ["serve"] else None
+        return [SimpleNamespace(status=psutil.CONN_LISTEN, laddr=SimpleNamespace(port=int(port)))] if port else []
+
+    def children(self, recursive):
+        return []
+
+    def memory_info(self):
+        return SimpleNamespace(rss=50_000_000)  # without what the GPU holds
+
 
 class RootProcess(Process):
     def _refuse(self):
         raise psutil.AccessDenied(self.pid)
 
-    cmdline = environ = cpu_times = _refuse
+    cmdline = environ = cpu_times = net_connections = _refuse
 
 
 class FlakyProcess(Process):

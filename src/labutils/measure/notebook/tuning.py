@@ -13,6 +13,7 @@ from statistics import median
 from typing import Any
 
 import pandas as pd
+from matplotlib.axes import Axes
 
 from labutils.common.errors import DiskFull, LabError, Overflow, Swapping, Truncated
 from labutils.measure.calibration import expected_seconds
@@ -21,6 +22,7 @@ from labutils.measure.notebook.context import Context, InStudy
 from labutils.measure.notebook.run import Run
 from labutils.measure.notebook.trial_log import Task
 from labutils.measure.trial import Trial
+from labutils.plots.decisions import waiting_against_memory
 from labutils.runs.conditions import Conditions
 from labutils.runs.records import Role, TrialRecord
 from labutils.servers import memory
@@ -166,6 +168,10 @@ class Tuning(Run):
                 }
             )
         return pd.DataFrame(rows)
+
+    def draw(self, results: pd.DataFrame) -> Axes:
+        """Draw each candidate's waiting against its memory."""
+        return waiting_against_memory(results)
 
     def explain(self, settings: str) -> None:
         """Leave what these settings cost beyond time, and the lines that apply them."""

@@ -144,7 +144,7 @@ def audit(files: Iterable[Path]) -> Audit:
         result.layout = KNOWN_LAYOUT
     if held := sum(step.shown.continues_on_server for step in every_step):
         result.notices.append(
-            f"{held} requests leave their history with the server (previous_response_id, or context). Each is taken to continue "
-            "the request before it, and sizes leave out the model's replies."
+            f"{held} requests leave their history with the server (previous_response_id, or context). Each is taken "
+            "to continue the request before it, and sizes leave out the model's replies."
         )
     return result

@@ -104,8 +104,8 @@ def _evidence(found: Audit, totals: Totals) -> str | None:
     if unchecked:
         return (
             f"{opening}Not checked: whether the server kept its cache in {unchecked:,} of "
-            f"{counted(totals.follow_ups, 'follow-up')}. The server gave no cached count for those, and their times do not "
-            "tell a hit from a miss. --replay measures them."
+            f"{counted(totals.follow_ups, 'follow-up')}. The server gave no cached count for those, and their "
+            "times do not tell a hit from a miss. --replay measures them."
         )
     if totals.verdict != "unchecked":
         return None
