@@ -79,14 +79,14 @@ reference: .venv/.ready-dev ## Measure data/reference again, after `make agents`
 setup: .venv/.ready ## Build the environment in .venv (the other targets do this themselves)
 
 test: .venv/.ready-dev ## Run the tests, against real servers (downloads llama-server, and SmolLM2-135M of 270 MB)
-	$(PYTHON) -m pytest -n 2 --dist worksteal -m "not server"
+	$(PYTHON) -m pytest -n 2 --dist worksteal -m "not server and not long"
 	$(PYTHON) -m pytest -m "server and not long"
 
-test-all: test ## Run those, and then the longest tests against real servers, for which CI has no time
+test-all: test ## Run those, and then the longest tests, for which CI has no time
 	$(PYTHON) -m pytest -m long
 
 test-quick: .venv/.ready-dev ## Run the tests that need no server and no download, in under a minute
-	$(PYTHON) -m pytest -n 2 --dist worksteal -m "not server and not slow"
+	$(PYTHON) -m pytest -n 2 --dist worksteal -m "not server and not slow and not long"
 
 lint: .venv/.ready-dev ## Run ruff on all code, mypy on the source, and the check that imports run one way
 	$(PYTHON) -m ruff check .

@@ -56,7 +56,8 @@ def page(workspace):
         assert faults == [] and page.locator("[data-mime-type='application/vnd.jupyter.stderr']").count() == 0
 
 
-def test_every_experiment_case_and_signal_of_two_runs_is_shown(page):
+@pytest.mark.parametrize("each_case", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_every_experiment_case_and_signal_of_two_runs_is_shown(page, each_case):
     page.locator("select[multiple]").select_option(["mine", "reference"])
     open_tab(page, "Browse")
     experiments, case, signal = (menu(page, name) for name in ("Experiment", "Case", "Signal"))
@@ -66,7 +67,7 @@ def test_every_experiment_case_and_signal_of_two_runs_is_shown(page):
         experiments.select_option(index=index)
         expect(page.locator(f"{CHART} .gtitle")).to_have_text(title)
         cases = choices(case)[1:]
-        for number, wanted in [*enumerate([[name] for name in cases], 1), (0, cases)]:
+        for number, wanted in [*enumerate([[name] for name in cases if each_case], 1), (0, cases)]:
             case.select_option(index=number)
             for place, (name, label) in enumerate(SIGNALS.items()):
                 signal.select_option(index=place)
@@ -76,7 +77,7 @@ def test_every_experiment_case_and_signal_of_two_runs_is_shown(page):
                 else:
                     page.wait_for_function(IS_DRAWN, arg=[title, label, wanted], timeout=10_000)
                 shown += 1
-    assert shown > 290
+    assert shown > (350 if each_case else 100)
 
 
 def test_a_newcomers_first_visit(page, workspace):

@@ -30,7 +30,8 @@ HEADLINES = ["speedup", "head-break", "depth-128k", "prefill-2.7x"]
 
 
 def test_every_notebook_runs_and_every_claim_has_a_row(finished_run):
-    assert sorted(file.stem for file in (finished_run / "notebooks").iterdir()) == list(notebooks.discover())
+    by_default = [name for name in notebooks.discover() if name != "12_my_prompt"]
+    assert sorted(file.stem for file in (finished_run / "notebooks").iterdir()) == by_default
     assert all(step.seconds for step in load_run(finished_run).manifest.plan.values())  # every dry run worked
     claims = claims_of(finished_run)
     assert list(claims) == list(published().claims)

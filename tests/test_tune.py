@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 from contextlib import suppress
@@ -49,6 +50,24 @@ def test_the_lines_for_a_terminal_give_the_server_those_settings(tmp_path):
     assert shown.settings_in(dict(line.split("=", 1) for line in env.splitlines())) == settings
     assert "launchctl setenv OLLAMA_NUM_PARALLEL 2" in on_a_mac
     assert "answers worse" in " ".join(instructions.other_costs(settings, {}))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["12_my_prompt", "tune"])
+def test_the_references_findings_come_again_from_its_trials_with_no_server(name, tmp_path):
+    run = shutil.copytree(servers.ROOT / "data/reference", tmp_path / "run")
+    before = load_run(run).findings[name].items
+    labutils(
+        servers.ROOT / f"notebooks/{name}.ipynb",
+        "out.ipynb",
+        "-p",
+        "run_dir",
+        run,
+        python=["-m", "papermill"],
+        cwd=tmp_path,
+    )
+    shown_now = (tmp_path / "out.ipynb").read_text()
+    assert before["finding"].text[:60] in shown_now and load_run(run).findings[name].items == before
 
 
 @pytest.mark.server

@@ -21,7 +21,7 @@ from labutils.measure.notebook.findings_writer import FindingsWriter
 from labutils.measure.notebook.fingerprint import fingerprint
 from labutils.measure.notebook.trial_log import Task, TrialLog
 from labutils.runs import disturbance
-from labutils.runs.description import run_facts
+from labutils.runs.description import may_be_hosted, run_facts
 from labutils.runs.records import EndpointRecord, Group, Role, TrialRecord
 from labutils.runs.samples import as_stored, counted_requests, samples_table
 from labutils.servers import memory
@@ -75,6 +75,12 @@ class Run(FindingsWriter):
     def capacity_setting(self) -> str:
         """A sentence that names the setting which decides how many conversations this server keeps."""
         return instructions.capacity_setting(self.manifest, self.model)
+
+    @property
+    def is_hosted(self) -> bool:
+        """Whether the model is a service's, whose cache is shared with others and may cost money to fill."""
+        is_elsewhere = self.manifest.location == "remote" or self.model.cloud
+        return is_elsewhere and may_be_hosted(self.manifest.server, self.model)
 
     @property
     def has_only_slots(self) -> bool:
