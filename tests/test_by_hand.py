@@ -197,6 +197,7 @@ def edited_copy(workspace, name):
     return workspace / "notebooks" / f"{name}.ipynb"
 
 
+@pytest.mark.long
 def test_an_edited_copy_of_a_notebook_is_a_section_of_its_own(ollama, tmp_path):
     edited_copy(tmp_path, "01_speedup-Copy1")
     labutils("study", "--host", ollama, *SMALL, "--repeats", "1", "--only", "01", "--run", "run", cwd=tmp_path)

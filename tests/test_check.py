@@ -136,6 +136,7 @@ def test_a_hosted_api_that_caches_only_long_or_marked_prompts_is_not_called_brok
     assert result["verdict"] == verdict and ("cache_control" in result["reason"]) == (verdict == "cannot_tell")
 
 
+@pytest.mark.long
 def test_listed_servers_answer_their_own_claims(ollama, tmp_path):
     def counted(total, cached):
         return {"prompt_eval_count": total, "prompt_eval_cached_count": cached}

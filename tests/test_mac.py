@@ -97,6 +97,7 @@ def test_three_headlines_come_first_and_ctrl_c_leaves_their_report(tmp_path):
     assert "provisional" in pages_of(tmp_path / "run/report.pdf")[0]  # other notebooks have still not run
 
 
+@pytest.mark.long
 def test_a_small_mac_with_no_ollama_downloads_nothing_and_saves_memory(tmp_path):
     with simulated_mac(tmp_path, M1_8GB) as mac:
         assert check(mac, tmp_path)["verdict"] == "working"

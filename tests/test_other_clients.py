@@ -31,6 +31,7 @@ def test_check_names_a_second_client_of_ollama(ollama, tmp_path, options):
     assert result["verdict"] == "cannot_tell" and "Another program is using the server" in result["reason"]
 
 
+@pytest.mark.long
 def test_check_and_study_name_a_second_client_of_llama_server(tmp_path):
     flags = ["-c", "8192", "-np", "1", "--cache-ram", "0"]
     with servers.llama_server(servers.builtin_gguf(), *flags) as url, second_client(url, None):
@@ -41,6 +42,7 @@ def test_check_and_study_name_a_second_client_of_llama_server(tmp_path):
     assert "Another program is using the server" in done.stderr and not list(tmp_path.glob("data/runs/*"))
 
 
+@pytest.mark.long
 def test_a_trial_that_another_client_cut_into_is_left_out_and_measured_again(ollama, tmp_path):
     intruders = []
 

@@ -49,6 +49,7 @@ def as_make_agents_leaves_them(unpacked, out):
     return labels
 
 
+@pytest.mark.long
 def test_the_agents_claims_are_judged_on_real_recordings(ollama, tmp_path):
     with tarfile.open(shared("recordings.tar.xz")) as archive:
         archive.extractall(tmp_path / "unpacked", filter="data")

@@ -71,6 +71,7 @@ def test_the_references_findings_come_again_from_its_trials_with_no_server(name,
 
 
 @pytest.mark.server
+@pytest.mark.long
 def test_llama_servers_are_told_apart_and_the_running_one_is_only_read(tmp_path):
     with servers.llama_server(servers.builtin_gguf(), "-c", "8192", "-np", "1", "-cram", "0") as url:
         tried = ["--try", "np=1,2", "--try", "cache-ram=0,2048", "--only-tried"]
