@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shlex
 import signal
 import sys
 
@@ -42,7 +43,8 @@ def upstream():
 
 
 def program(folder, name, code):
-    (folder / name).write_text(f"#!{sys.executable}\n{code}")
+    command = shlex.join([sys.executable, "-c", code])  # a #! line cannot hold a path with a space
+    (folder / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
     (folder / name).chmod(0o755)
     return folder / name
 
