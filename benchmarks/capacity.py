@@ -1,4 +1,4 @@
-"""The capacity notebook beside cache-pressure, on a llama-server that keeps eight conversations."""
+"""The capacity notebook beside cache-pressure, on a llama-server that is limited by slots or by memory."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from support.commands import labutils
 
 TOKENS, SLOTS = 4_096, 8
 BY_SLOTS = ["-c", str(SLOTS * 8_192), "-np", str(SLOTS), "--cache-ram", "0"]
-BY_MEMORY = ["-c", "8192", "-np", "1", "--cache-ram", "8"]
+BY_MEMORY = ["-c", "8192", "-np", "1", "--cache-ram", "9"]
 
 for flags in (BY_SLOTS, BY_MEMORY):
     print(*flags)

@@ -145,6 +145,7 @@ def test_an_infinite_value_is_shown(mine, tmp_path):
         run.measure(print, 1, size=float("inf"))
 
 
+@pytest.mark.long
 def test_two_values_of_a_parameter_are_both_kept_and_told_apart(ollama, tmp_path):
     rest = {"run_dir": "run", "host": ollama, "model": "builtin", "repeats": 1, "sweep_repeats": 0, "side_repeats": 0}
     for tokens in (3_000, 6_000):

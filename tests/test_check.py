@@ -62,6 +62,7 @@ def test_on_llama_server(tmp_path, flags, verdict, survives, agent_prompt):
     assert result["reports_cached_tokens"] and result["agent_prompt"] == agent_prompt
 
 
+@pytest.mark.long
 def test_with_neither_signal_it_cannot_be_told(tmp_path):
     usual = fakes.hosted("someone", lambda total, cached: {"prompt_tokens": total})
     with fakes.serving(lambda request: time.sleep(0.05) or usual(request)) as url:
@@ -161,6 +162,7 @@ def test_listed_servers_answer_their_own_claims(ollama, tmp_path):
     assert "SGLang" in " ".join(pages_of(tmp_path / "run/report.pdf"))
 
 
+@pytest.mark.long
 def test_on_a_current_ollama_the_two_claims_about_counts_are_outdated(ollama, tmp_path):
     """Real timings from Ollama 0.24, with the field that 0.33.3 added."""
     cache = fakes.Cache()

@@ -28,6 +28,7 @@ def nvmlDeviceGetTotalEnergyConsumption(card):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="stands in for the NVIDIA meter")
 @pytest.mark.parametrize("working_watts", [100, 0])
+@pytest.mark.long
 def test_joules_are_above_idle_and_a_meter_that_sees_nothing_gives_none(ollama, tmp_path, monkeypatch, working_watts):
     (tmp_path / "pynvml.py").write_text(f"WORKING = {working_watts}{FAKE_NVML}")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

@@ -61,6 +61,7 @@ def test_truncation_that_starts_mid_study_stops_it(ollama, tmp_path):
 @pytest.mark.parametrize(
     ("fault", "message"), [(None, "stopped answering"), ((200, b'{"done": false}\n'), "without marking it done")]
 )
+@pytest.mark.long
 def test_a_failing_server_loses_no_trial_and_the_run_continues(ollama, tmp_path, fault, message):
     broken = True
 
@@ -78,6 +79,7 @@ def test_a_failing_server_loses_no_trial_and_the_run_continues(ollama, tmp_path,
     assert claims_of(tmp_path / "run")["head-break"]["n"] == 2
 
 
+@pytest.mark.long
 def test_a_busy_server_restarts_the_trial_with_a_new_nonce(ollama, tmp_path):
     prompts = []
 
@@ -124,6 +126,7 @@ def test_after_sigkill_nothing_is_left_running_and_the_study_continues(tmp_path)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.long
 def test_an_interrupt_stops_the_private_server(tmp_path, ending):
     with start(
         "study",
@@ -186,6 +189,7 @@ def test_mistakes_get_one_line_and_leave_nothing(ollama, tmp_path):
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.long
 def test_a_full_disk_gives_one_message(ollama, tmp_path):
     study(ollama, tmp_path, "--only", "setup")
     (tmp_path / "run/trials.jsonl").symlink_to("/dev/full")

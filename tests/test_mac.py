@@ -73,6 +73,7 @@ def test_tuning_keeps_to_its_minutes_and_its_memory_and_leaves_the_running_ollam
     assert not any(request.get("swapping") for request in mac.requests())
 
 
+@pytest.mark.long
 def test_three_headlines_come_first_and_ctrl_c_leaves_their_report(tmp_path):
     def unmeasured():
         return [name for name, claim in claims_of(report.parent).items() if claim["measured"] is None]
@@ -109,6 +110,7 @@ def test_a_small_mac_with_no_ollama_downloads_nothing_and_saves_memory(tmp_path)
     assert "LLAMA_ARG_CACHE_RAM=1024" in "".join(pages_of(tmp_path / "run/report.pdf")).replace(" ", "")
 
 
+@pytest.mark.long
 def test_a_large_mac_is_offered_its_hybrid_mlx_model_and_studies_it(tmp_path):
     keyboard, terminal = pty.openpty()
     os.write(keyboard, b"1\n1\n")
@@ -216,6 +218,7 @@ def test_a_disturbed_trial_is_kept_marked_and_measured_again(tmp_path):
     assert "count towards no result" in pages_of(tmp_path / "run/report.pdf")[0]
 
 
+@pytest.mark.long
 def test_an_open_verdict_gets_more_trials_in_fixed_stages(tmp_path):
     unseen = Bursts(cores=0.1, seconds=20, period=500, slowdown=3)  # as when another program takes the GPU
     with simulated_mac(tmp_path, M5_16GB, bursts=unseen) as mac:
@@ -227,6 +230,7 @@ def test_an_open_verdict_gets_more_trials_in_fixed_stages(tmp_path):
     assert head_break.verdict == "reproduced" and head_break.n in (12, 24) and counts <= {"1", "6", "12", "24"}
 
 
+@pytest.mark.long
 def test_minutes_and_repeats_can_be_added_to_a_finished_run(tmp_path):
     def trials():
         return claims_of(tmp_path / "run")["speedup"]["n"]
@@ -243,6 +247,7 @@ def test_minutes_and_repeats_can_be_added_to_a_finished_run(tmp_path):
         assert "not taken away" in study(mac, tmp_path, "--repeats", "3", expect=1).stderr
 
 
+@pytest.mark.long
 def test_short_of_time_the_sizes_shrink_and_the_study_keeps_to_its_minutes(tmp_path):
     with simulated_mac(tmp_path, M5_16GB) as mac:
         assert "Even the smallest study" in study(mac, tmp_path, "--minutes", "0.1", expect=1).stderr

@@ -25,6 +25,7 @@ def check(url, tmp_path, *more):
 
 
 @pytest.mark.parametrize("options", [None, {"num_ctx": 8_192}], ids=["same context", "reloads the model"])
+@pytest.mark.long
 def test_check_names_a_second_client_of_ollama(ollama, tmp_path, options):
     with shared_model(ollama) as model, second_client(ollama, model, options=options):
         result = check(ollama, tmp_path, "--model", model)

@@ -153,6 +153,7 @@ def test_progress_never_speaks_of_reading_less_than_one_token(ollama):
     assert dict(announced)["repeated"] == 1 and dict(announced)["cold"] > 900
 
 
+@pytest.mark.long
 def test_the_documented_experiment_joins_the_study_and_a_failing_one_costs_only_itself(ollama, tmp_path):
     (code,) = re.findall(
         r"```python\n(from labutils import open_run.*?)```", (servers.ROOT / "docs/experiments.md").read_text(), re.S
@@ -224,6 +225,7 @@ def test_an_edit_of_the_articles_prompt_lands_where_the_server_then_resumes():
             assert [sample.cached_reported, sample.cached_expected] == pytest.approx([at_token] * 2, abs=12)
 
 
+@pytest.mark.long
 def test_through_v1_nothing_is_cut_and_the_clock_is_the_callers(ollama, tmp_path):
     before = servers.model_names(ollama)
     sizes = ["--model", "builtin", "--tokens", "6000", "--repeats", "1", "--only", "speedup"]

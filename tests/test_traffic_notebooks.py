@@ -91,6 +91,7 @@ def test_a_failed_accounting_step_costs_no_scenario_and_a_copied_folder_counts_f
     assert "dsh 2 is a copy" in capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_a_study_judges_the_public_traces_and_a_usage_log(ollama, tmp_path):
     log, broke = logs.planted(600)
     log.to_csv(tmp_path / "usage log.csv", index=False)
