@@ -157,6 +157,18 @@ def test_a_prompt_reads_alike_however_it_is_saved(content, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("line", "is_id"),
+    [
+        *((line, True) for line in ("PID 48213", "Session #20931", "job_id 77120", "Trace: tr-48213-x", "run=9041")),
+        *((line, False) for line in ("Run 3 tests.", "Avoid 404 pages.", "A valid 200 reply.")),
+    ],
+)
+def test_an_id_is_known_by_its_label(line, is_id, tmp_path):
+    (tmp_path / "p").write_text(f"{line}\n{talks.text(200, 0)}")
+    assert read_prompt(tmp_path / "p").changing_lines() == ({0: "an id"} if is_id else {})
+
+
+@pytest.mark.parametrize(
     ("content", "message"),
     [
         (b" \n", "is empty"),

@@ -11,7 +11,7 @@ import requests
 import urllib3
 
 from labutils.clients.address import Address
-from labutils.clients.usage import Json, has_output, numeric_fields, read_reply, record_texts
+from labutils.clients.usage import Json, has_output, numeric_fields, read_reply, record_texts, reports_failure
 from labutils.common.errors import Busy, LabError, Overflow, Refused, ServerGone, Spoiled
 from labutils.runs.server_facts import Fields, Reply
 
@@ -85,8 +85,8 @@ class Http:
                     record = msgspec.json.decode(text, type=Json)
                 except msgspec.DecodeError:
                     raise Spoiled("The server's reply was cut off or is not JSON. See its log.") from None
-                if record.get("error"):
-                    raise self._failure(str(record["error"]), "The server failed part-way")
+                if reports_failure(record):
+                    raise self._failure(str(record.get("error") or record), "The server failed part-way")
                 yield record
 
     def check(self, response: requests.Response) -> None:

@@ -13,6 +13,17 @@ _OUTPUT = ["eval_count", "usage.completion_tokens", "usage.output_tokens"]
 # Where a server's `prompt_tokens` or `input_tokens` is missing, or leaves the cached part out.
 _LLAMA_PARTS = ["timings.prompt_n", "timings.cache_n"]
 _ANTHROPIC_PARTS = ["usage.cache_read_input_tokens", "usage.cache_creation_input_tokens"]
+_OUTCOME_FIELDS = ("type", "object", "status", "finish_reason", "stop_reason", "done_reason")
+_FAILURES = (
+    "error",
+    "failed",
+    "cancelled",
+    "response.error",
+    "response.failed",
+    "abort",
+    "network_error",
+    "insufficient_system_resource",
+)
 
 
 def record_texts(chunks: Iterable[bytes]) -> Iterator[bytes]:
@@ -31,7 +42,18 @@ def has_output(record: dict[str, Any]) -> bool:
         return kind.endswith("delta")
     choice = (record.get("choices") or [{}])[0]
     said = record.get("message") or choice.get("delta") or {"text": record.get("response") or choice.get("text")}
-    return any(value for name, value in said.items() if name != "role")
+    return isinstance(said, dict) and any(value for name, value in said.items() if name != "role")
+
+
+def reports_failure(record: Json) -> bool:
+    """Return whether a record says that its reply failed. Each API and gateway has its own place and word for that."""
+    response, choices = record.get("response"), record.get("choices")
+    inner = [response, record.get("delta"), *(choices if isinstance(choices, list) else ())]
+    return any(
+        part.get("error") or any(part.get(name) in _FAILURES for name in _OUTCOME_FIELDS)
+        for part in [record, *inner]
+        if isinstance(part, dict)
+    )
 
 
 def numeric_fields(record: dict[str, Any], prefix: str = "") -> Fields:

@@ -28,7 +28,10 @@ _VALUES = {
     "a time": re.compile(r"(?<![\d:])\d\d?:\d\d(:\d\d)?(?![\d:])"),
     "a date": re.compile(rf"(?=\D{{0,12}}\d)(?:{DATE.pattern})", re.IGNORECASE),
     "an id": re.compile(
-        r"\b(?=[a-f-]{0,40}\d)[\da-f]{8}[\da-f-]{0,56}\b|\b\w{0,20}id\W{0,2}[:=]\W{0,2}[\w-]{0,40}\d", re.IGNORECASE
+        r"\b(?=[a-f-]{0,40}\d)[\da-f]{8}[\da-f-]{0,56}\b|\b\w{0,20}id\W{0,2}[:=]\W{0,2}[\w-]{0,40}\d"
+        r"|\b(\w{1,20}[_-]id|p?pid|u?u?id|session|request|trace|run|job|build|process)\b[:=# ]{1,3}"
+        r"[\w-]{0,40}\d{3}[\w-]{0,40}",
+        re.IGNORECASE,
     ),
     "a counter": re.compile(
         r"\b(turns?|steps?|count|counter|requests?|messages?|tokens?|used|left|remaining)\b[\w ]{0,12}[:=#] ?\d+",

@@ -196,8 +196,8 @@ class _Proxy:
                 if chunks and "Content-Encoding" in response.headers:
                     chunks = [(chunks[-1][0], _decoded(b"".join(chunk for _, chunk in chunks), response.headers))]
                 if chunks and exchange.status == 200:
-                    exchange.reply = read_chunks(chunks)
                     exchange.complete &= not ends_in_failure(b"".join(chunk for _, chunk in chunks))
+                    exchange.reply = read_chunks(chunks)
             return self._writer.append(exchange, body)
         except Exception as error:
             with suppress(OSError):

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import msgspec
 
-from labutils.clients.usage import Json, has_output, numeric_fields, read_reply, record_texts
+from labutils.clients.usage import Json, has_output, numeric_fields, read_reply, record_texts, reports_failure
 from labutils.runs.server_facts import Fields, Reply
 
 Chunks = list[tuple[float, bytes]]  # seconds since the request, and what arrived then
@@ -14,7 +14,8 @@ Chunks = list[tuple[float, bytes]]  # seconds since the request, and what arrive
 LAST_RECORD = re.compile(
     rb'^data: ?\[DONE\]|"done_reason":|"type": ?"(message_stop|response\.completed)"', re.MULTILINE
 )
-_MAY_FAIL = re.compile(rb'"error"|"response\.failed"')
+_MAY_FAIL = re.compile(rb'error"|failed"|"abort|"insufficient_|"cancelled"')
+_ERROR_EVENT = re.compile(rb"^(event: ?error\s*$|error: ?\{)", re.MULTILINE)
 _COUNTS = re.compile(rb'"usage": ?\{|eval_count"|"timings"')
 _ENDING = re.compile(rb'"finish_reason": ?"|"done": ?true|"type": ?"response\.incomplete"')
 _KEPT = re.compile(r"(usage|timings)\.|\w+_(count|duration)$")
@@ -28,11 +29,12 @@ def _record(text: bytes) -> Json:
 
 def ends_in_failure(reply: bytes) -> bool:
     """Return whether a reply with status 200 holds an error, or is a stream that stops before its last record."""
+    if whole := _record(reply):
+        return reports_failure(whole) or whole.get("done") is False
     records = list(record_texts([reply]))
-    for record in map(_record, filter(_MAY_FAIL.search, records)):
-        if record.get("error") or record.get("type") in ("error", "response.failed"):
-            return True
-    return len(records) > 1 and not (LAST_RECORD.search(reply) or _ENDING.search(reply))
+    if _ERROR_EVENT.search(reply) or any(reports_failure(_record(text)) for text in records if _MAY_FAIL.search(text)):
+        return True
+    return bool(records) and not (LAST_RECORD.search(reply) or _ENDING.search(reply))
 
 
 def read_chunks(chunks: Chunks) -> Reply:
