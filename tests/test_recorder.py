@@ -18,6 +18,8 @@ import pytest
 import requests
 from urllib3.response import zstd
 
+from labutils.clients.address import Address
+from labutils.clients.detect import client_for
 from labutils.common.errors import LabError
 from labutils.common.processes import free_port
 from labutils.servers.server import ServerOptions, open_connection
@@ -25,7 +27,7 @@ from labutils.traffic.audit.auditor import audit
 from labutils.traffic.record import recordings
 from labutils.traffic.record.proxy import recording
 from labutils.traffic.record.reply_streams import read_chunks
-from support import talks
+from support import servers, talks
 from support.commands import start, wait_for
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "hello"}]}
@@ -250,6 +252,29 @@ def test_the_template_is_learnt_without_a_reload_and_without_losing_the_cache(ol
     assert [turn.prompt_tokens for turn in turns] == [
         line["reply"]["prompt_tokens"] for line in lines_of(tmp_path / "r.jsonl")
     ]
+
+
+def test_any_habit_of_a_template_shows_without_asking_the_server_again(ollama, tmp_path):
+    # The system prompt stands in the last turn, as in Mistral's templates, and tool results are left out.
+    template = (
+        '{{ range .Messages }}{{ if eq .Role "user" }}[INST]{{ .Content }}{{ end }}{{ end }}'
+        "{{ .System }}{{ if .Tools }}[/INST]{{ end }}"
+    )
+    sent = [copy.deepcopy(request) for request in talks.conversation(2, system=talks.text(2_000, "head"), words=400)]
+    sent[-1]["messages"][3]["content"] = "[cleared]"
+    client = client_for(Address(ollama))
+    model = client.create("habit", {"template": template}, servers.builtin_gguf().read_bytes())
+    with recording(ollama, tmp_path / "r.jsonl") as url:
+        for request in sent:
+            chat = {"model": model, "messages": request["messages"], "max_tokens": 1}
+            ignored = {"options": {"num_ctx": 1_000}, "keep_alive": 0}  # outside Ollama's native API
+            requests.post(f"{url}/v1/chat/completions", json=chat | ignored).raise_for_status()
+    assert client.loaded_context(model) > 1_000
+    client.unload(model)
+    client.remove_created()
+    turns = audit([tmp_path / "r.jsonl"]).turns
+    assert [turn.cause for turn in turns] == [None, None, "template", None]
+    assert turns[2].lost_tokens > 0.9 * turns[1].prompt_tokens and not any(turn.truncated for turn in turns)
 
 
 def test_32_streams_arrive_byte_for_byte_and_unbuffered(tmp_path):

@@ -53,9 +53,14 @@ class Client(ABC):
         With `context` None, the request is an ordinary client's: the server's defaults apply.
         """
 
-    def render(self, model: str, chat: Json, context: int | None) -> Rendered | None:
+    def render_text(self, model: str, chat: Json, context: int | None) -> str | None:
         """Return the prompt that the server would make of it, where it tells. Nothing is read or cached."""
         return None
+
+    def render(self, model: str, chat: Json, context: int | None) -> Rendered | None:
+        """Return that prompt, with its tokens where the server tells those too."""
+        text = self.render_text(model, chat, context)
+        return Rendered(text) if text else None
 
     def loaded_context(self, model: str) -> int | None:
         """Return the context that the server really gave the model, where it tells."""

@@ -11,7 +11,7 @@ from datetime import datetime
 import msgspec
 
 from labutils.clients import model_layers
-from labutils.clients.base import Activity, Client, Rendered
+from labutils.clients.base import Activity, Client
 from labutils.clients.http import Http, OnToken, timed_chat
 from labutils.clients.openai import openai_chat, usual_limits
 from labutils.clients.usage import Json
@@ -102,10 +102,9 @@ class Ollama(Client):
     def chat(self, model: str, chat: Json, context: int | None, limit: int = 1, on_token: OnToken = None) -> Reply:
         return timed_chat(self.http, f"{self.url}/api/chat", _native(model, chat, context, limit), on_token)
 
-    def render(self, model: str, chat: Json, context: int | None) -> Rendered | None:
+    def render_text(self, model: str, chat: Json, context: int | None) -> str | None:
         body = _native(model, chat, context, 1) | {"_debug_render_only": True, "stream": False, "truncate": False}
-        text = self.http.ask(f"{self.url}/api/chat", body).get("_debug_info", {}).get("rendered_template")
-        return Rendered(text) if text else None
+        return self.http.ask(f"{self.url}/api/chat", body).get("_debug_info", {}).get("rendered_template")
 
     def loaded_context(self, model: str) -> int | None:
         return next((row.get("context_length") for row in self._loaded(model)), None)
@@ -180,8 +179,8 @@ class OllamaV1(Ollama):
         sized = self._sized(model, context)
         return openai_chat(self.http, f"{self.url}/v1", sized, chat, usual_limits(limit), on_token)
 
-    def render(self, model: str, chat: Json, context: int | None) -> Rendered | None:
-        return super().render(self._sized(model, context), chat, None)
+    def render_text(self, model: str, chat: Json, context: int | None) -> str | None:
+        return super().render_text(self._sized(model, context), chat, None)
 
 
 def _renamed(message: Json, thinking: str) -> Json:

@@ -104,10 +104,15 @@ class OpenAI(Client):
         """
         return chat | {"tool_choice": "none"} if self.server.kind == "llama-server" and "tools" in chat else chat
 
-    def render(self, model: str, chat: Json, context: int | None) -> Rendered | None:
+    def render_text(self, model: str, chat: Json, context: int | None) -> str | None:
         if self.server.kind != "llama-server":
             return None
         root = self.url.removesuffix("/v1")
-        text = self.http.ask(f"{root}/apply-template", {"model": model, **self._without_grammar(chat)})["prompt"]
+        return self.http.ask(f"{root}/apply-template", {"model": model, **self._without_grammar(chat)})["prompt"]
+
+    def render(self, model: str, chat: Json, context: int | None) -> Rendered | None:
+        if (text := self.render_text(model, chat, context)) is None:
+            return None
+        root = self.url.removesuffix("/v1")
         counted = self.http.ask(f"{root}/tokenize", {"model": model, "content": text, "add_special": True})
         return Rendered(text, array("I", counted["tokens"]))

@@ -57,7 +57,7 @@ def _record_until_stopped(upstream: str, out: Path | None, port: int) -> int:
             line = lines.get()
             try:
                 exchange = recordings.decode(line, recordings.Exchange)
-                prompt = reader.read(exchange.request) if exchange.request else None
+                prompt = recordings.prompt_of(exchange, reader)
                 if prompt is None:
                     continue
                 said = explanations.live_line(auditor.add_and_weigh(exchange, prompt))

@@ -52,7 +52,7 @@ class Auditor:
             agent=agent_of(user_agent, prompt.system),
             failed=not exchange.complete or (exchange.status or 200) >= 400,
         )
-        step = Step(request, facts, provider, exchange.server, exchange.reply)
+        step = Step(request, facts, provider, exchange.server, exchange.reply, exchange.rendering)
         if request.predecessor:
             step.compare_with(self._step_of[request.predecessor])
         else:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from labutils.traffic.audit.prompt_patterns import shared_length
 from labutils.traffic.record.request_formats import Part, Prompt
-from labutils.traffic.record.upstream import Layout
+from labutils.traffic.record.upstream import BLOCK_BYTES, CHECKSUM_DIGITS, Layout, Rendering
 
 ASSUMED = Layout()
 
@@ -60,6 +60,17 @@ def shared_bytes(old: Sequence[Part], new: Sequence[Part]) -> int:
         shared = before[: shared_length(before, new[at].printed)]
         kept += old[at].size if shared == before and at == len(old) - 1 else len(shared.encode())
     return kept
+
+
+def lost_share(old: Rendering, new: Rendering) -> float:
+    """Return the share of a rendered prompt that the next does not begin with.
+
+    The last whole block does not count, as it may hold the opening of a reply, which the history need not repeat.
+    """
+    blocks = shared_length(old.checksums, new.checksums) // CHECKSUM_DIGITS
+    if blocks >= len(old.checksums) // CHECKSUM_DIGITS - 1:
+        return 0
+    return 1 - blocks * BLOCK_BYTES / old.size
 
 
 def adds_system_message(old: Prompt, new: Prompt) -> bool:

@@ -9,9 +9,10 @@ from labutils.traffic.audit.heads import MissedHead
 from labutils.traffic.audit.server.providers import Provider
 from labutils.traffic.audit.turns import Turn
 from labutils.traffic.record.request_formats import Part, Prompt
-from labutils.traffic.record.upstream import Layout, Upstream
+from labutils.traffic.record.upstream import BLOCK_BYTES, Layout, Rendering, Upstream
 
 TEMPLATE_SLACK = 256  # bytes that a template may lose beyond a change before it is blamed in the change's place
+LAYOUT_SLACK = 0.15  # of a prompt; a template's own wrapping can shift the place of a change by this much
 
 
 @dataclass(eq=False, slots=True)
@@ -21,6 +22,7 @@ class Step:
     provider: Provider
     server: Upstream | None
     reply: Reply | None
+    rendering: Rendering | None = None  # as the recorder had the server render it
     layout: Layout = field(init=False)
     shown: Prompt = field(init=False)  # without what the server leaves out
     size: int = field(init=False)  # bytes, as the server prints it
@@ -47,6 +49,11 @@ class Step:
         return self.request.predecessor is not None
 
     @property
+    def count(self) -> int:
+        """The server's count of the prompt's tokens, or 0."""
+        return (self.reply.prompt_tokens or 0) if self.reply else 0
+
+    @property
     def knows_layout(self) -> bool:
         return self.rendered or bool(self.provider.tools or (self.server and self.server.layout))
 
@@ -59,22 +66,40 @@ class Step:
             return 0
         return layouts.shared_bytes(other.printed, self.printed)
 
-    def compare_with(self, basis: "Step") -> None:
-        self.basis, old, new = basis, basis.shown, self.shown
-        if not self.follows:
-            self.kept, self.change = self.shared_with(basis), None
-            return
+    def compare_with(self, predecessor: "Step") -> None:
+        self.basis = predecessor
+        self._compare_in_layout(predecessor)
+        same_settings = (predecessor.shown.model, predecessor.shown.effort) == (self.shown.model, self.shown.effort)
+        if predecessor.rendering and self.rendering and same_settings:
+            self._follow_rendering(predecessor, layouts.lost_share(predecessor.rendering, self.rendering))
+
+    def _compare_in_layout(self, basis: "Step") -> None:
+        old, new = basis.shown, self.shown
         self.change = causes.change_between(old, new, self.request.after_summary)
         if self.layout == layouts.ASSUMED and self.change is None:
             self.kept = basis.size
             return
         self.kept = self.shared_with(basis)
         lost_by_change = old.size - layouts.shared_bytes(old.parts, new.parts)
-        in_history = self.change is None or (old.system == new.system and old.tools == new.tools and self.kept > 0)
+        in_history = self.change is None or (self._has_head_of(basis) and self.kept > 0)
         if in_history and basis.size - self.kept > lost_by_change + (TEMPLATE_SLACK if self.change else 0):
             self.change = self._template_change(basis)
         elif self.kept >= basis.size:
             self.change = None
+
+    def _follow_rendering(self, basis: "Step", lost: float) -> None:
+        """Let the server's rendering decide where it clearly differs from the layout, which is finer if they agree."""
+        lost_in_layout = 1 - self.kept / basis.size
+        if not lost:
+            if basis.size - self.kept > 3 * BLOCK_BYTES:  # a change nearer to the end does not show in whole blocks
+                self.kept, self.change = basis.size, None
+        elif self.change is None or abs(lost - lost_in_layout) > LAYOUT_SLACK:
+            self.kept, self.rendered = (1 - lost) * basis.size, True
+            if lost > lost_in_layout and self._has_head_of(basis):
+                self.change = self._hidden_change(basis)
+
+    def _has_head_of(self, other: "Step") -> bool:
+        return other.shown.system == self.shown.system and other.shown.tools == self.shown.tools
 
     def _template_change(self, basis: "Step") -> causes.Change:
         if self.layout.late_system == "first" and layouts.adds_system_message(basis.shown, self.shown):
@@ -83,3 +108,8 @@ class Step:
             detail = "late_tools" if self.layout.tools == "last turn" and self.shown.tools else "thinking"
         was, now = ("\n".join(part.printed for part in step.printed) for step in (basis, self))
         return causes.Change("template", "rendered prompt", *causes.excerpts(was, now), detail)
+
+    def _hidden_change(self, basis: "Step") -> causes.Change:
+        """Return a change of which only the place is known, since a recording holds no rendered text."""
+        before = f"(the text from about {self.kept / basis.size:.0%} of the prompt on)"
+        return causes.Change("template", "rendered prompt", before, "(other text; --host shows it)")

@@ -23,7 +23,7 @@ from yarl import URL
 from labutils.clients.address import CREDENTIAL, Address
 from labutils.common.errors import LabError
 from labutils.traffic.record.json_files import decode
-from labutils.traffic.record.probe import ask_upstream
+from labutils.traffic.record.probe import Probe
 from labutils.traffic.record.recordings import (
     CHAT_ROUTE,
     CONVERSATION_HEADER,
@@ -33,9 +33,9 @@ from labutils.traffic.record.recordings import (
     Writer,
 )
 from labutils.traffic.record.reply_streams import LAST_RECORD, Chunks, ends_in_failure, read_chunks
-from labutils.traffic.record.request_settings import Body
+from labutils.traffic.record.request_settings import Body, as_ollama_reads
 from labutils.traffic.record.secrets import Secrets
-from labutils.traffic.record.upstream import Upstream, hosted_upstream
+from labutils.traffic.record.upstream import hosted_upstream
 
 # These describe one connection, not the message.
 _PER_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "host", "expect"}
@@ -65,10 +65,10 @@ def _decoded(body: bytes, headers: Mapping[str, str]) -> bytes:
 
 class _Proxy:
     def __init__(self, upstream: Address, writer: Writer, on_line: Callable[[bytes], None]) -> None:
-        self._address, self._upstream, self._writer, self._on_line = upstream, URL(upstream.url), writer, on_line
+        self._upstream, self._writer, self._on_line = URL(upstream.url), writer, on_line
         self._secrets = Secrets()
         self._hosted = None if upstream.is_loopback else hosted_upstream(upstream.url)
-        self._learnt: dict[str | None, Upstream | None] = {}  # for each model
+        self._probe = Probe(upstream)
         self._asking = asyncio.Lock()
         self._in_flight = 0
         self._via = None if upstream.is_loopback else requests.utils.get_environ_proxies(upstream.url).get("https")
@@ -121,6 +121,7 @@ class _Proxy:
         exchange = Exchange(ts=time.time(), path=route[1] if route else None, complete=False)
         chunks: Chunks = []
         ending = False  # the stream's last record has begun
+        asking = None
         response = web.StreamResponse()
         started, unrecorded, line = time.perf_counter(), bool(route), b""
         streamed_body = request.content if request.body_exists else None
@@ -140,11 +141,12 @@ class _Proxy:
                 async for chunk in answer.content.iter_any():
                     if unrecorded:
                         chunks.append((time.perf_counter() - started, chunk))
+                        asking = asking or asyncio.create_task(self._ask(exchange, request, body, response, chunk))
                         ending = ending or bool(LAST_RECORD.search(chunk))
                         # On disk before the agent can see the end, so a kill loses no finished exchange.
                         if answer.content.at_eof() or (ending and chunk.endswith(b"\n")):
                             exchange.complete = True
-                            await self._learn_about_upstream(exchange, request, body, response, chunks[0][1])
+                            await asyncio.shield(asking)
                             line, unrecorded = self._record(exchange, request, body, response, chunks), False
                     await response.write(chunk)
                 exchange.complete = True
@@ -163,21 +165,20 @@ class _Proxy:
                 self._on_line(line)
         return response
 
-    async def _learn_about_upstream(
+    async def _ask(
         self, exchange: Exchange, request: web.Request, body: bytes, response: web.StreamResponse, first_chunk: bytes
     ) -> None:
-        """Ask once for each model, at the one moment when it is sure to be loaded and no other request is waiting."""
-        if self._hosted or exchange.status != 200 or self._in_flight > 1:
+        """Ask the server while it writes the reply. The prompt has been read by then, and the model is loaded."""
+        if self._hosted or exchange.status != 200:
             return
         is_llama_server = response.headers.get("Server") == "llama.cpp"
         if str(exchange.path).endswith("completions") and not (is_llama_server or b"fp_ollama" in first_chunk):
             return
         with suppress(Exception):  # what we cannot learn must not cost the request
-            sent = decode(_decoded(body, request.headers), Body)
-            if sent.model not in self._learnt and (sent.messages or sent.input or sent.prompt):
-                self._learnt[sent.model] = None
-                async with self._asking:
-                    self._learnt[sent.model] = await asyncio.to_thread(ask_upstream, self._address, sent)
+            async with self._asking:
+                if self._in_flight == 1:  # another request may be about to load another model
+                    sent = as_ollama_reads(decode(_decoded(body, request.headers), Body), exchange.path)
+                    exchange.rendering = await asyncio.to_thread(self._probe.ask, sent)
 
     def _record(
         self, exchange: Exchange, request: web.Request, body: bytes, response: web.StreamResponse, chunks: Chunks
@@ -191,7 +192,7 @@ class _Proxy:
                     exchange.headers[name.lower()] = value.encode(errors="replace").decode()
                 elif mark := SUMMARY_MARK.search(value):  # the rest of that header names the user's folders
                     exchange.headers[name.lower()] = mark[0]
-            exchange.server = self._hosted or self._learnt.get(decode(body, _Named).model)
+            exchange.server = self._hosted or self._probe.learnt.get(decode(body, _Named).model)
             with suppress(Exception):  # a reply that we cannot read must not cost the request
                 if chunks and "Content-Encoding" in response.headers:
                     chunks = [(chunks[-1][0], _decoded(b"".join(chunk for _, chunk in chunks), response.headers))]

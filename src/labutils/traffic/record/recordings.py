@@ -18,8 +18,8 @@ from labutils.traffic.record.captures import Capture, is_capture
 from labutils.traffic.record.json_files import MAX_RECORD_BYTES, decode, records
 from labutils.traffic.record.reply_streams import ends_in_failure
 from labutils.traffic.record.request_formats import Prompt, PromptReader
-from labutils.traffic.record.request_settings import Body
-from labutils.traffic.record.upstream import Upstream, hosted_upstream
+from labutils.traffic.record.request_settings import Body, as_ollama_reads
+from labutils.traffic.record.upstream import Rendering, Upstream, hosted_upstream
 
 FORMAT = 1
 _OPENING = b'{"format":'  # of every line that we write
@@ -36,6 +36,7 @@ class Exchange(Versioned, kw_only=True):
     status: int | None = None
     complete: bool = True
     server: Upstream | None = None
+    rendering: Rendering | None = None
     reply: Reply | None = None
     request: Body | None = None
 
@@ -63,7 +64,7 @@ class Recording:
         for number, text, body_file in self._bodies() if self.path.is_dir() else self._records():
             try:
                 exchanges = [_logged(body_file, text)] if body_file else self._exchanges(text)
-                prompts = [_prompt_of(exchange, reader) for exchange in exchanges]
+                prompts = [prompt_of(exchange, reader) for exchange in exchanges]
             except ValueError as error:  # msgspec's errors too
                 place = f"{self.path.name}, {body_file.name if body_file else f'line {number}'}"
                 cut_off = _is_torn(text)
@@ -128,11 +129,14 @@ def _captured(capture: Capture) -> list[Exchange]:
     ]
 
 
-def _prompt_of(exchange: Exchange, reader: PromptReader) -> Prompt | None:
+def prompt_of(exchange: Exchange, reader: PromptReader) -> Prompt | None:
     if exchange.request is None and exchange.path is None:
         raise ValueError("it has no `request`")
     is_chat = exchange.path is None or CHAT_ROUTE.search(exchange.path.partition("?")[0])
-    return reader.read(exchange.request) if is_chat and exchange.request else None
+    if not (is_chat and exchange.request):
+        return None
+    is_ollama = exchange.server is not None and exchange.server.kind == "ollama"
+    return reader.read(as_ollama_reads(exchange.request, exchange.path) if is_ollama else exchange.request)
 
 
 def find(path: Path) -> list[Path]:

@@ -45,6 +45,17 @@ class Body(msgspec.Struct):
     cache_control: Any = None
 
 
+def is_native(path: str | None) -> bool:
+    return (path or "").partition("?")[0].endswith(("/api/chat", "/api/generate"))
+
+
+def as_ollama_reads(body: Body, path: str | None) -> Body:
+    """Return the body without the settings that Ollama ignores outside its native API."""
+    if path is None or is_native(path):
+        return body
+    return msgspec.structs.replace(body, options=None, shift=None, keep_alive=None)
+
+
 def continues_on_server(body: Body) -> bool:
     return bool(body.previous_response_id or (body.prompt and re.match(rb"\[\s*\d", body.context)))
 

@@ -1,12 +1,15 @@
 """What the recorder learns about the server behind it, and stores with each exchange."""
 
 import re
+import zlib
 from typing import Literal
 
 import msgspec
 
 from labutils.runs.server_facts import ServerInfo, version_of
 
+BLOCK_BYTES = 256
+CHECKSUM_DIGITS = 4
 _HOSTED = {
     "api.anthropic.com": "anthropic",
     "api.openai.com": "openai",
@@ -23,6 +26,19 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
     thinking: Literal["in place", "last turn", "dropped"] = "in place"  # the thinking of earlier replies
 
 
+class Rendering(msgspec.Struct, frozen=True):
+    """A prompt as the server rendered it, in a form that shows where two prompts part and holds no text."""
+
+    size: int  # bytes
+    checksums: str  # of each whole block
+
+    @classmethod
+    def of(cls, text: str) -> "Rendering":
+        data = text.encode()
+        blocks = (data[end - BLOCK_BYTES : end] for end in range(BLOCK_BYTES, len(data) + 1, BLOCK_BYTES))
+        return cls(len(data), "".join(f"{zlib.crc32(block):08x}"[:CHECKSUM_DIGITS] for block in blocks))
+
+
 class Upstream(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """It never holds an address."""
 
@@ -35,11 +51,8 @@ class Upstream(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def reports_only_zeros(self) -> bool:
         """Whether a cached count of 0 from it means nothing."""
-        return self.kind == "ollama" and (0, 1) < version_of(ServerInfo(kind="", version=self.version or "")) < (
-            0,
-            33,
-            3,
-        )
+        version = version_of(ServerInfo(kind=self.kind, version=self.version or ""))
+        return self.kind == "ollama" and (0, 1) < version < (0, 33, 3)
 
 
 def hosted_upstream(url: str) -> Upstream | None:

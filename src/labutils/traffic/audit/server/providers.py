@@ -8,6 +8,7 @@ from typing import Literal
 import msgspec
 
 from labutils.traffic.record.recordings import Exchange
+from labutils.traffic.record.request_settings import is_native
 
 
 class Provider(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -43,8 +44,7 @@ def provider_of(exchange: Exchange, model: str) -> Provider:
     """Go by what the recorder learnt, then by the shape of the exchange, then by the model's name."""
     kind = exchange.server.kind if exchange.server else "unknown"
     fields = exchange.reply.fields if exchange.reply else {}
-    is_native = (exchange.path or "").endswith(("/api/chat", "/api/generate"))
-    if kind == "unknown" and (is_native or (exchange.request and exchange.request.options)):
+    if kind == "unknown" and (is_native(exchange.path) or (exchange.request and exchange.request.options)):
         kind = "ollama"
     elif kind == "unknown" and "timings.prompt_n" in fields:
         kind = "llama-server"

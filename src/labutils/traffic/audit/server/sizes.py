@@ -1,22 +1,16 @@
-"""How many tokens each prompt has, whether the server cut it, and how many of them it could have reused."""
+"""How many tokens each prompt has, and how many of them the server could have reused."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from labutils.traffic.audit import layouts
+from labutils.traffic.audit.server import truncation
 from labutils.traffic.audit.steps import Step
 from labutils.traffic.audit.turns import BYTES_PER_TOKEN
-from labutils.traffic.record.request_formats import Part
 
 BLOCK_TOKENS = 160  # servers round down to blocks of up to 128 tokens, and read a reply's opening again
 UNEVENNESS = 0.35  # how far a stretch of text may be from the tokens that its bytes suggest
 MOST_ANCESTORS = 300
-_REPEATS = re.compile(r"(.)\1{2,}", re.DOTALL)
-SMALLEST_CONTEXT = 2_048
-# After these, a prompt has about the same text as before, and so its count must go on growing.
-_SAME_TEXT = ("date", "volatile_value", "key_order", "reminder_removed", "template")
 
 
 @dataclass(slots=True)
@@ -30,7 +24,7 @@ class Reusable:
 def set_sizes(steps: Sequence[Step]) -> dict[Step, Reusable]:
     largest: dict[tuple[str, str | None], int] = {}
     for step in steps:
-        largest[_runner(step)] = max(largest.get(_runner(step), 0), _count(step))
+        largest[_runner(step)] = max(largest.get(_runner(step), 0), step.count)
     whole: dict[Step, Step] = {}  # for each step, the latest of its conversation whose count is that of all its text
     reusable = {}
     for step in steps:
@@ -56,16 +50,15 @@ def _runner(step: Step) -> tuple[str, str | None]:
     return step.shown.model, step.shown.options.get("num_ctx")
 
 
-def _count(step: Step) -> int:
-    return (step.reply.prompt_tokens or 0) if step.reply else 0
-
-
 def _set_tokens(step: Step, earlier: Step | None, largest: int) -> None:
-    turn, count = step.turn, _count(step)
-    per_byte = earlier.turn.prompt_tokens / earlier.size if earlier else 1 / BYTES_PER_TOKEN
-    estimate = step.rendered_tokens or step.size * per_byte
+    turn, count = step.turn, step.count
+    if earlier:
+        size_then, size_now = truncation.comparable_sizes(earlier, step)
+        estimate = step.rendered_tokens or earlier.turn.prompt_tokens * size_now / size_then
+    else:
+        estimate = step.rendered_tokens or step.size / BYTES_PER_TOKEN
     is_whole = bool(count) and not _counts_only_the_new(step, count, estimate)
-    if is_whole and step.provider.may_truncate and _is_cut(step, count, estimate, earlier, largest):
+    if is_whole and step.provider.may_truncate and truncation.is_cut(step, estimate, earlier, largest):
         turn.truncated, turn.truncated_to, is_whole = True, count, False
         estimate = max(estimate, count + 1)
     if is_whole:
@@ -82,79 +75,7 @@ def _counts_only_the_new(step: Step, count: int, estimate: float) -> bool:
     if step.server and step.server.version not in (None, "0.30.0"):
         return False
     new = estimate * (1 - step.kept / step.size)
-    return count < 0.75 * estimate and abs(count - new) < max(48, new / 2) and not _fills_a_context(step, count)
-
-
-def _context(step: Step) -> int | None:
-    asked = step.shown.options.get("num_ctx", "")
-    return int(asked) if asked.isdecimal() else (step.server.context if step.server else None)
-
-
-def _fills_a_context(step: Step, count: int) -> bool:
-    """Return whether the count is one that Ollama leaves when it cuts through a message: all or half of a context."""
-    known = _context(step)
-    for context in (count, count + 1, 2 * count - 4, 2 * count - 6):
-        if context == known or (known is None and context >= SMALLEST_CONTEXT and context.bit_count() == 1):
-            return True
-    return False
-
-
-def _is_cut(step: Step, count: int, estimate: float, earlier: Step | None, largest: int) -> bool:
-    fewest = step.size / BYTES_PER_TOKEN / 2 - 64
-    if count < fewest and count < fewest - _may_be_free(step, step.shown.parts) / BYTES_PER_TOKEN / 2:
-        return True
-    context = _context(step)
-    if context and largest > context:  # the server has since been given a larger one
-        context = context if count <= context else None
-    is_the_limit = count >= context - 1 if context else step.provider.kind == "ollama" and count == largest
-    has_more_text = (is_the_limit and (context or count.bit_count() == 1)) or (
-        estimate > 1.1 * count and largest <= 2 * count
-    )
-    if has_more_text and _fills_a_context(step, count) and not step.provider.hosted:
-        return True
-    basis = step.basis
-    if not (basis and step.follows):
-        return False
-    if basis.turn.truncated and step.size >= basis.size and _context(basis) == _context(step):
-        return count < estimate - (basis.turn.prompt_tokens - _count(basis)) / 2 or count <= _count(basis)
-    if earlier is not basis or (step.change and step.change.cause not in _SAME_TEXT):
-        return False
-    # The prompt has grown, so its count must have. Ollama drops the oldest messages until the rest fits.
-    per_byte = min(_count(basis) / basis.size, 1 / BYTES_PER_TOKEN)
-    if count - _count(basis) >= 0.7 * (step.size - basis.size) * per_byte > 0:
-        return False
-    added = step.shown.history[len(basis.shown.history) :]
-    due = (step.size - basis.size - _may_be_dropped(step, basis) - _padding(added)) * per_byte
-    if step.change:
-        due -= 24 + (basis.size - step.kept) * per_byte / 50
-    limit = context or max(SMALLEST_CONTEXT, 2 ** (largest - 1).bit_length())
-    passes_the_limit = _count(basis) + due > limit and not step.provider.hosted
-    grown = count - _count(basis)
-    return grown < (2 * due if due < 0 else (0.7 if passes_the_limit else 0.25) * due) - 4
-
-
-def _padding(parts: Sequence[Part]) -> int:
-    """Return the bytes in runs of one character, such as a table's spaces and lines, which take next to no tokens."""
-    return sum(len(run[0].encode()) - 2 for part in parts for run in _REPEATS.finditer(part.printed))
-
-
-def _may_be_free(step: Step, parts: Sequence[Part]) -> int:
-    """Return the bytes that may take no tokens: padding, and thinking, which some templates leave out."""
-    return _padding(parts) + (0 if step.knows_layout else sum(len(part.thinking) for part in parts))
-
-
-def _may_be_dropped(step: Step, basis: Step) -> int:
-    """Return the bytes by which an unknown template could have made the prompt shorter than the request."""
-    if step.server and step.server.layout:
-        return 0
-    old, new = basis.shown, step.shown
-    added = new.history[len(old.history) :]
-    dropped = sum(part.size if part.role == "system" else len(part.thinking.encode()) for part in added)
-    if layouts.ends_a_thinking_turn(old, new):
-        dropped += sum(len(part.thinking.encode()) for part in old.history)
-    if old.history[-1].role == "user" and new.history[-1].role == "tool":
-        dropped += sum(tool.size for tool in new.tools)
-    return dropped
+    return count < 0.75 * estimate and abs(count - new) < max(48, new / 2) and not truncation.fills_a_context(step)
 
 
 def _set_expected(step: Step) -> Reusable:
