@@ -6,7 +6,7 @@ from pathlib import Path
 
 SPEED = ["interfaces", "explorer", "audit", "proxy", "traces", "agent_logs", "notebooks", "depth"]
 ON_REQUEST = ["replay", "check", "what_if", "inference", "faults", "llama_server", "noise", "second_client"]
-ON_REQUEST += ["capacity", "tune"]
+ON_REQUEST += ["capacity", "tune", "timed_audit"]
 
 names = " ".join(sys.argv[1:]).replace(",", " ").split() or SPEED
 if unknown := set(names) - {*SPEED, *ON_REQUEST}:

@@ -333,7 +333,8 @@ def test_errors_cuts_and_disconnects_pass_through_and_are_recorded(tmp_path):
         (None, False),
         (None, False),
     ]
-    assert all(turn.failed for turn in audit([out]).turns)
+    turns = audit([out]).turns
+    assert all(turn.failed for turn in turns) and [turn.cancelled for turn in turns] == [False, False, True, False]
 
 
 def test_a_failure_to_record_never_fails_the_request(tmp_path, monkeypatch, capsys):

@@ -165,6 +165,37 @@ def test_truncation_is_the_headline_and_fails_the_check(file, server, cut):
     assert done.stdout.startswith("THE SERVER TRUNCATED") and "OLLAMA_CONTEXT_LENGTH" in done.stdout
 
 
+def test_a_count_that_happens_to_be_half_a_context_is_no_truncation(file):
+    sent = [{"model": "m", "messages": [user(talks.text(1_900, seed))]} for seed in range(3)]
+    assert losses(recorded(file, sent, "ollama", reply=lambda index, r: r | {"prompt_tokens": 2_049 + index})) == {}
+
+
+def test_what_a_request_adds_is_not_extra_after_a_break_that_shortens_it(file):
+    sent = turns_of()
+    sent[-1]["messages"][3]["content"] = sent[-1]["messages"][7]["content"] = "[cleared]"
+    same = tokens_in(sent[-1] | {"messages": sent[-1]["messages"][:3]})
+    found = recorded(file, sent, reply=lambda index, reply: reply | ({"cached_tokens": same} if index == 5 else {}))
+    old_text = tokens_in(sent[-1] | {"messages": sent[-1]["messages"][:-2]}) - same
+    assert found.turns[5].change_tokens == pytest.approx(old_text, abs=50)
+
+
+def test_the_tokens_of_pictures_are_not_taken_for_text_that_the_server_lost(file):
+    sent = [{"model": "gpt-5", "messages": [{"role": "system", "content": talks.SYSTEM * 8}]} for _ in range(7)]
+    for index, request in enumerate(sent):
+        for turn in range(index + 1):
+            picture = {"type": "image_url", "image_url": {"url": f"data:{turn}"}}
+            parts = [{"type": "text", "text": talks.text(90, turn)}, *([picture] if turn > index - 3 else [])]
+            request["messages"] += [*([assistant(f"Seen {turn}.")] if turn else []), user(parts)]
+
+    def with_pictures(index, reply):
+        text = tokens_in(sent[index] | {"messages": sent[index]["messages"][: 2 * index - 4]})
+        cached = text if index > 2 else reply["cached_tokens"] + 1_100 * index
+        return reply | {"prompt_tokens": reply["prompt_tokens"] + 1_100 * min(3, index + 1), "cached_tokens": cached}
+
+    found = recorded(file, sent, reply=with_pictures)
+    assert [turn.cause for turn in found.turns[3:]] == ["picture_removed"] * 4 and losses(found) == {}
+
+
 def test_a_count_that_leaves_out_thinking_or_cached_tokens_is_no_truncation(file):
     sent = turns_of()
     for request in sent:
@@ -189,6 +220,46 @@ def test_evictions_name_their_requests_and_pauses_their_length(file, reply):
     found = recorded(file, sent, server=OLLAMA | {"version": "0.40.1"}, missed=[4, 6], pause_before=6, reply=reply)
     assert losses(found) == {4: "evicted", 6: "expired"} and found.turns[4].evicted_by == (2, 3)
     assert "OLLAMA_KEEP_ALIVE" in said(found)
+
+
+def slow_causes(found):
+    return {turn.index: turn.slow_cause for turn in found.turns if turn.slow_cause}
+
+
+@pytest.mark.parametrize("reply", [None, without_count])
+def test_a_turn_that_is_slow_for_its_new_text_says_so_beside_the_all_clear(file, reply):
+    sent = turns_of(4)
+    for request in sent[5:]:
+        request["messages"][11]["content"] = talks.text(2_500, "a long file")
+    found = recorded(file, sent, reply=reply)
+    assert slow_causes(found) == {0: "first_prompt", 5: "new_text"} and ALL_CLEAR in said(found)
+    assert re.search(r"Request 5 waited .* because it added (about )?3,\d{3} new tokens", said(found))
+
+
+def test_a_wait_behind_another_request_and_a_stall_are_told_apart(file):
+    sent = turns_of(4)
+    sent.insert(3, TITLE)
+    delays = {3: {"total_s": 50}, 4: {"wait_s": 30.5, "total_s": 31.5}, 7: {"wait_s": 9, "total_s": 10}}
+    found = recorded(file, sent, reply=lambda index, reply: reply | delays.get(index, {}))
+    assert slow_causes(found) == {0: "first_prompt", 4: "queued", 7: "unknown"} and found.turns[4].queued_behind == 3
+
+
+def test_a_request_that_failed_after_its_miss_or_was_given_up_on_gets_no_all_clear(file):
+    sent = turns_of()
+    sent.insert(3, sent[3])
+
+    def audited(**changes):
+        recorded(file, sent, missed=[3])
+        lines = [json.loads(line) for line in file.read_text().splitlines()]
+        lines[3] |= changes
+        file.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+        return audit([file])
+
+    assert losses(audited(status=200, complete=False)) == {3: "unknown"}
+    found = audited(complete=False, reply={"wait_s": 19, "total_s": 19})
+    assert slow_causes(found)[3] == "cancelled" and ALL_CLEAR not in said(found)
+    assert ALL_CLEAR in said(audited(complete=False, reply={"wait_s": 0.2, "total_s": 0.2}))
+    assert ALL_CLEAR in said(audited(status=429, reply=None))
 
 
 def test_advice_suits_the_server(file):
@@ -344,6 +415,11 @@ def random_work(seed):
 
 def true_costs(work, url, undisturbed_url, through, loses_to_any):
     """Send the work. Return for each request the tokens read again, by the causes that each share may be given."""
+
+    def tokens_of(request):
+        text = requests.post(f"{url}/apply-template", json=request).json()["prompt"]
+        return requests.post(f"{url}/tokenize", json={"content": text}).json()["tokens"]
+
     costs, previous = [], None
     for request, kind in work:
         cached = requests.post(f"{through}/v1/chat/completions", json=request).json()["timings"]["cache_n"]
@@ -351,15 +427,16 @@ def true_costs(work, url, undisturbed_url, through, loses_to_any):
         if kind == "side":
             continue
         alone = requests.post(f"{undisturbed_url}/v1/chat/completions", json=request).json()["timings"]["cache_n"]
-        text = requests.post(f"{url}/apply-template", json=request).json()["prompt"]
-        tokens = requests.post(f"{url}/tokenize", json={"content": text}).json()["tokens"]
+        tokens = tokens_of(request)
         if previous:
             shared = shared_length(previous, tokens)
             follows_another = work[len(costs) - 2][1] == "side"
             by_the_server = {"evicted"} if follows_another and cached < alone - 16 else {"stepped"}
             if follows_another and loses_to_any and cached < 16:
                 by_the_server.add("evicted")  # either would have cost it all
-            costs[-1] = {(kind,): min(len(previous), len(tokens)) - shared, tuple(by_the_server): shared - cached}
+            earlier = request | {"messages": request["messages"][:-2]}  # what the turn adds is not read again
+            again = min(len(previous), len(tokens_of(earlier))) - shared
+            costs[-1] = {(kind,): again, tuple(by_the_server): shared - cached}
         previous = tokens
     return costs
 

@@ -105,9 +105,7 @@ def _present(options: argparse.Namespace) -> _Present:
 
 
 def _tune(folder: Path, present: _Present, options: argparse.Namespace, deadline: float) -> Findings:
-    run_folder.refuse_if_occupied(folder)
-    if run_folder.is_reference(folder):
-        raise LabError("The reference run is never changed. Give --run another folder, or none.")
+    run_folder.refuse_to_measure_into(folder)
     existed = folder.exists()
     with run_folder.locked(folder), machine.awake(), machine.only_measurement(wait=True):
         try:

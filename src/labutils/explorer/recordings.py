@@ -64,6 +64,7 @@ class RecordingsPanel(Panel):
         self.summary.value = (
             paragraphs([*summary.warnings(found), *found.notices[:5]], "warning")
             + paragraphs([" ".join(summary.verdict_sentences(found, costs)), explanations.overview_text(found.turns)])
+            + paragraphs(summary.slowest_turns(found.turns, summary.MOST_CAUSES))
             + (html_rows([[_WITH_UNITS.get(name, name) for name in header], *rows]) if rows else "")
             + paragraphs([" ".join(found.basis)], "quiet")
         )

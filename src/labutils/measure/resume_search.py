@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterator
 
-from labutils.analysis.resume import Edit
+from labutils.analysis.resume import SLACK, Edit
 from labutils.measure.trial import Trial
 from labutils.runs.records import Sample
 
@@ -52,7 +52,7 @@ def _tagged(trial: Trial, sample: Sample, cold: Sample, lost_from: int | None) -
     tokens, back = sample.prompt_tokens, sample.prompt_tokens - sample.cached_expected
     cached = _cached_by_time(trial, sample, cold) if sample.cached_reported is None else sample.cached_reported
     # A server may save its state where an earlier edit failed. Falling back to that is no resume point of the model.
-    lost_all = cached < sample.cached_expected / 10 or (lost_from is not None and tokens - cached >= lost_from - 48)
+    lost_all = cached < sample.cached_expected / 10 or (lost_from is not None and tokens - cached >= lost_from - SLACK)
     sample.tags |= {"read_again": tokens - cached, "lost_all": lost_all}
     return Edit(back, tokens - cached, lost_all)
 

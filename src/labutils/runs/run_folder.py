@@ -91,6 +91,13 @@ def refuse_if_occupied(folder: Path) -> None:
         raise LabError(f"{folder} holds other files and is not a run. Name a new or empty folder.")
 
 
+def refuse_to_measure_into(folder: Path) -> None:
+    """Keep a study or a tuning out of a folder that holds something else, or the reference run."""
+    refuse_if_occupied(folder)
+    if is_reference(folder):
+        raise LabError("The reference run is never changed. Give --run another folder, or none.")
+
+
 def is_reference(folder: Path) -> bool:
     return folder.exists() and folder.samefile(paths.reference_run())
 

@@ -57,9 +57,7 @@ def run_study(folder: Path | None, request: StudyRequest) -> bool:
         report = paths.reports() / f"{folder.name}.pdf"
     else:
         report = folder / "report.pdf"
-    run_folder.refuse_if_occupied(folder)
-    if run_folder.is_reference(folder):
-        raise LabError("The reference run is never changed. Give --run another folder, or none.")
+    run_folder.refuse_to_measure_into(folder)
     existed = folder.exists()
     study = _Study(folder, request, available, report)
     with run_folder.locked(folder):

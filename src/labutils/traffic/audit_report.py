@@ -17,6 +17,7 @@ from labutils.traffic.logs.names import with_public_names
 from labutils.traffic.logs.text_tables import titled_tables, totals_as_text
 
 MOST_BREAKS = 100
+MOST_SLOW = 8
 
 _COUNTS = (
     "A prompt cache saves a server from reading again what it was sent before. A follow-up is any request of a "
@@ -58,6 +59,9 @@ def audit_report(found: Audit, show_text: bool, gain: Gain | None = None) -> Doc
     if costs:
         document.heading("What to do")
         document.add(Bullets([[Span(f"{summary.cause_line(cost)}. ", "strong"), Span(cost.fix)] for cost in costs]))
+    if slow := summary.slowest_turns(found.turns, MOST_SLOW):
+        document.heading("Slow for other reasons than a lost cache")
+        document.add(Bullets([[Span(sentence)] for sentence in slow]))
     document.figure(style.figure_bytes(plots.request_bars(found.turns), "svg"), _BARS)
     document.say(" ".join([explanations.overview_text(found.turns), *map(scrub, found.basis)]), small=True)
     if costs:

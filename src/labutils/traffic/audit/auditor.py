@@ -51,6 +51,7 @@ class Auditor:
             client=re.split(r"[ /]", user_agent)[0] or None,
             agent=agent_of(user_agent, prompt.system),
             failed=not exchange.complete or (exchange.status or 200) >= 400,
+            cancelled=exchange.status is None and not exchange.complete and exchange.reply is not None,
         )
         step = Step(request, facts, provider, exchange.server, exchange.reply, exchange.rendering)
         if request.predecessor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import dropwhile, takewhile
 
 from labutils.traffic.audit.prompt_patterns import shared_length
 from labutils.traffic.record.request_formats import Part, Prompt
@@ -71,6 +72,14 @@ def lost_share(old: Rendering, new: Rendering) -> float:
     if blocks >= len(old.checksums) // CHECKSUM_DIGITS - 1:
         return 0
     return 1 - blocks * BLOCK_BYTES / old.size
+
+
+def added_bytes(old: Prompt, new: Prompt) -> int:
+    """Return the size of the latest reply and all after it, if they are new. No cache could have held them."""
+    known = set(old.history)
+    fresh = list(takewhile(lambda part: part not in known, reversed(new.history)))
+    since_a_reply = dropwhile(lambda part: part.role != "assistant", reversed(fresh))
+    return sum(part.size for part in since_a_reply)
 
 
 def adds_system_message(old: Prompt, new: Prompt) -> bool:

@@ -239,7 +239,8 @@ class _Revision:
         kind = connection.server.kind.removesuffix("-v1") if connection.local else "hosted"
         step.server = Upstream(kind=kind, version=connection.server.version, stepped=connection.model.stepped)
         step.provider = providers().get(kind, providers()["unknown"])
-        step.reply, step.sent_s, step.facts.failed = reply, sent, False
+        step.reply, step.sent_s = reply, sent
+        step.facts.failed = step.facts.cancelled = False
 
 
 @contextmanager

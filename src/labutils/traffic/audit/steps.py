@@ -54,6 +54,13 @@ class Step:
         return (self.reply.prompt_tokens or 0) if self.reply else 0
 
     @property
+    def was_read(self) -> bool:
+        """Whether the server read the prompt. It can do that and then fail, or be cancelled, while it writes."""
+        if not self.facts.failed:
+            return True
+        return self.reply is not None and (self.count > 0 or self.reply.wait_s < self.reply.total_s)
+
+    @property
     def knows_layout(self) -> bool:
         return self.rendered or bool(self.provider.tools or (self.server and self.server.layout))
 

@@ -6,6 +6,7 @@ import msgspec
 
 BYTES_PER_TOKEN = 4
 ServerCause = Literal["truncated", "reloaded", "evicted", "expired", "stepped", "provider_rule", "unknown"]
+SlowCause = Literal["first_prompt", "model_load", "new_text", "queued", "cancelled", "unknown"]
 
 
 class Turn(msgspec.Struct, kw_only=True):
@@ -55,6 +56,10 @@ class Turn(msgspec.Struct, kw_only=True):
     truncated: bool = False
     truncated_to: int | None = None
     failed: bool = False
+    cancelled: bool = False
+    slow_cause: SlowCause | None = None
+    slow_s: float | None = None
+    queued_behind: int | None = None
 
     @property
     def reread_tokens(self) -> int:

@@ -22,6 +22,7 @@ from yarl import URL
 
 from labutils.clients.address import CREDENTIAL, Address
 from labutils.common.errors import LabError
+from labutils.runs.server_facts import Reply
 from labutils.traffic.record.json_files import decode
 from labutils.traffic.record.probe import Probe
 from labutils.traffic.record.recordings import (
@@ -151,6 +152,11 @@ class _Proxy:
                     await response.write(chunk)
                 exchange.complete = True
                 await response.write_eof()
+        except asyncio.CancelledError:  # the agent hung up, perhaps because the wait was too long
+            if not chunks:
+                waited_s = time.perf_counter() - started
+                exchange.status, exchange.reply = None, Reply(wait_s=waited_s, total_s=waited_s)
+            raise
         except (aiohttp.ClientError, OSError) as error:
             if not response.prepared:
                 exchange.status = None

@@ -40,9 +40,9 @@ class Gain(msgspec.Struct):
 
 def _side(found: Audit) -> Side:
     steps = [step for steps in found.steps for step in steps if not step.turn.failed]
-    main = [step.turn for step in main_steps(steps)][1:]
-    skipped = {steps[0].turn.index, main_steps(steps)[0].turn.index} if steps else set()
-    turns = [step.turn for step in steps if step.turn.index not in skipped]
+    own = main_steps(steps)
+    main, firsts = [step.turn for step in own[1:]], steps[:1] + own[:1]
+    turns = [step.turn for step in steps if step not in firsts]
     costs = costs_by_cause(found.turns)
     return Side(
         verdict=totals_of(found.turns, costs, found.damaged).verdict,
@@ -105,11 +105,11 @@ def gain_sentences(gain: Gain) -> list[str]:
             f"The fix {effect} of waiting: {format_seconds(before.waited_s)} before, and "
             f"{format_seconds(after.waited_s)} after."
         )
-    if gain.same_work and before.main_waited_s and after.main_waited_s:
+    if gain.same_work and gain.speedup and before.main_waited_s and after.main_waited_s:
         was, now = before.main_waited_s / before.main_requests, after.main_waited_s / after.main_requests
         lines.append(
             f"The agent's own requests took {format_seconds(was)} each before, and {format_seconds(now)} after "
-            f"({format_quantity(was / now, '×')} as fast)."
+            f"({format_quantity(gain.speedup, '×')} as fast)."
         )
     extra = [sum(cost.extra_tokens for cost in side.causes) for side in (before, after)]
     if gain.saved_s and gain.saved_s > 0 and extra[1] >= 0.9 * extra[0]:

@@ -65,7 +65,7 @@ class Totals(msgspec.Struct):
 
 
 def charges_of(turn: Turn) -> Iterator[Charge]:
-    if turn.failed and not turn.cause:
+    if turn.failed and not turn.is_finding:
         return
     if turn.summary and not turn.truncated:
         yield Charge(turn, SUMMARIES, None, 0, turn.read_tokens)
@@ -116,11 +116,13 @@ def totals_of(turns: Sequence[Turn], costs: Sequence[CauseCost], damaged: bool =
     waits = [turn.waited_s for turn in turns if turn.waited_s is not None]
     # A retry of a request that failed may have had nothing to reuse.
     failed = {turn.index for turn in turns if turn.failed}
-    answered = [turn for turn in turns if turn.predecessor is not None and not turn.failed]
+    # One that the agent gave up on after a long wait may well have been a miss.
+    sent = [turn for turn in turns if not turn.failed or turn.checked_by or turn.slow_cause == "cancelled"]
     follow_ups = [
         turn
-        for turn in answered
-        if turn.checked_by or turn.cause or turn.predecessor not in failed or turn.cached_reported is None
+        for turn in sent
+        if turn.predecessor is not None
+        and (turn.checked_by or turn.cause or turn.predecessor not in failed or turn.cached_reported is None)
     ]
     checked = sum(turn.checked_by is not None for turn in follow_ups)
     verdict: Literal["truncated", "lost", "unchecked", "all_clear"] = "unchecked"

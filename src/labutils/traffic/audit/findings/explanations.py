@@ -96,6 +96,8 @@ def live_line(turn: Turn) -> str:
         parts.append("summary" if turn.summary else turn.outcome)
     if turn.server_cause:
         parts.append(server_text(turn))
+    if turn.slow_cause and turn.slow_cause != "first_prompt":
+        parts.append(f"slow: {turn.slow_cause.replace('_', ' ')}")
     return "  ".join(parts)
 
 
@@ -110,6 +112,21 @@ def change_text(turn: Turn) -> str:
         f"{turn.lost_tokens:,} tokens of the prefix lost{picture}; {turn.change_tokens:,} of this request's "
         f"{turn.prompt_tokens:,} read again."
     )
+
+
+def slow_text(turn: Turn) -> str:
+    """Return why a request was slow, beside any loss of the cache."""
+    assert turn.slow_cause is not None and turn.slow_s is not None
+    about = "about " if turn.cached_reported is None else ""
+    reasons = {
+        "first_prompt": f"as the first of its conversation, with {about}{turn.read_tokens:,} tokens to read",
+        "model_load": "mostly for the model to load",
+        "new_text": f"because it added {about}{turn.read_tokens:,} new tokens, which no cache could have held",
+        "queued": f"mostly for the server to finish request {turn.queued_behind}",
+        "cancelled": "and was then cancelled with no answer, so whether it missed the cache is unknown",
+        "unknown": f"although it had only {about}{turn.read_tokens:,} new tokens. The recording does not show why",
+    }
+    return f"Request {turn.index} waited {format_seconds(turn.slow_s)}, {reasons[turn.slow_cause]}."
 
 
 def finding_lines(turn: Turn) -> list[str]:

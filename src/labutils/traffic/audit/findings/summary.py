@@ -6,7 +6,7 @@ from labutils.stats import format_seconds
 from labutils.traffic.audit.auditor import Audit
 from labutils.traffic.audit.findings.advice import fix_for
 from labutils.traffic.audit.findings.costs import CauseCost, Totals, costs_by_cause, totals_of
-from labutils.traffic.audit.findings.explanations import counted, numbered
+from labutils.traffic.audit.findings.explanations import counted, numbered, slow_text
 from labutils.traffic.audit.turns import Turn
 
 MOST_CAUSES = 3
@@ -22,7 +22,18 @@ def summary_lines(found: Audit) -> list[str]:
     lines = verdict_sentences(found, costs)
     for number, cost in enumerate(costs[:MOST_CAUSES], 1):
         lines += [f"{number}. {cause_line(cost)}", f"   {cost.fix}"]
+    if slow := slowest_turns(found.turns, MOST_CAUSES):
+        lines += ["Slow for other reasons than a lost cache:", *(f"   {sentence}" for sentence in slow)]
     return lines + warnings(found)
+
+
+def slowest_turns(turns: Sequence[Turn], most: int) -> list[str]:
+    """Return a sentence for each of the slowest requests that no lost cache accounts for."""
+    slow = sorted((turn for turn in turns if turn.slow_cause), key=lambda turn: -(turn.slow_s or 0))
+    sentences = [slow_text(turn) for turn in slow[:most]]
+    if len(slow) > most:
+        sentences.append(f"--json gives the slow_cause of {len(slow) - most:,} more.")
+    return sentences
 
 
 def verdict_sentences(found: Audit, costs: Sequence[CauseCost]) -> list[str]:

@@ -9,6 +9,7 @@ from labutils.traffic.audit import layouts
 from labutils.traffic.audit.prompt_patterns import keeps_memory
 from labutils.traffic.audit.server.sizes import BLOCK_TOKENS, UNEVENNESS, block_of
 from labutils.traffic.audit.server.timing import Clock
+from labutils.traffic.audit.server.truncation import nearly_fills_a_context
 from labutils.traffic.audit.steps import Step
 from labutils.traffic.audit.turns import ServerCause
 from labutils.traffic.record.request_settings import keep_alive_s
@@ -36,8 +37,13 @@ class Timeline:
         self._by_start = sorted(read, key=lambda step: step.sent_s or 0) if is_timed else read
         self._place = {step: at for at, step in enumerate(self._by_start)}
         self.last_to_model: dict[Step, Step] = {}
+        self.running_at_start: dict[Step, Step] = {}  # the earlier request that ends last, if it has not ended yet
         latest: dict[str, Step] = {}
+        last_to_end = None
         for step in self._by_start:
+            if last_to_end and (seconds_since(step, last_to_end) or 0) < 0:
+                self.running_at_start[step] = last_to_end
+            last_to_end = max(step, last_to_end or step, key=_ended_s)
             if step.shown.model in latest:
                 self.last_to_model[step] = latest[step.shown.model]
             latest[step.shown.model] = step
@@ -51,6 +57,10 @@ class Timeline:
         first, last = (bisect_left(self._numbers, each.turn.index) for each in (step.basis, step))
         ended = [other for other in self._by_end[max(first, last - MOST_BETWEEN) : last] if self._place[other] < own]
         return [other for other in dict.fromkeys(ended + started) if other is not step.basis]
+
+
+def _ended_s(step: Step) -> float:
+    return (step.sent_s or 0) + (step.reply.total_s if step.reply else 0)
 
 
 def seconds_since(step: Step, earlier: Step | None) -> float | None:
@@ -184,6 +194,8 @@ class Reasons:
     def _last_resort(self, step: Step) -> Reason:
         if not self._ever_hit and (step.turn.load_s or 0) >= SLOW_LOAD_S:
             return Reason("reloaded")  # for every request, so that no load stood out
+        if self._ever_hit and nearly_fills_a_context(step):
+            return Reason("unknown", "full_context")
         return Reason("unknown", None if self._ever_hit else "never_cached")
 
 

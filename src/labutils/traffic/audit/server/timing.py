@@ -1,71 +1,43 @@
 """What the times of one model's requests show about the cache, where the server gives no count."""
 
-import math
-from bisect import bisect_left
 from collections.abc import Sequence
-from statistics import median
-from typing import Literal, NamedTuple
+from functools import cached_property
+from statistics import median, median_low
+from typing import TYPE_CHECKING, Literal
 
 from labutils.runs.server_facts import Reply
-from labutils.traffic.audit.server.sizes import Reusable
+from labutils.traffic.audit import layouts
+from labutils.traffic.audit.server.sizes import BLOCK_TOKENS, Reusable
 from labutils.traffic.audit.steps import Step
+
+if TYPE_CHECKING:
+    from labutils.traffic.audit.server.paces import Paces
 
 SHORTEST_TELLING_S = 0.1
 LOAD_MARGIN_S = 0.15  # Ollama reports a little load time on every request
 LONG_REPLY = 16  # tokens
 QUICKEST_TOKEN_S = 0.0002  # output that comes quicker than this was held back, as Ollama holds a tool call
-READING_OVER_WRITING = 300  # no local server reads a prompt this many times as fast as it writes a reply
-USUAL_READING_OVER_WRITING = 150  # and few read this many times as fast
-QUICKEST_READ_S = 0.00002  # for one token of a cold prompt
-SLOWEST_NETWORK_S = 2
-NEIGHBOURS = 3
-
-
-class _Read(NamedTuple):
-    """A request that read a prompt of `tokens` from `cached` on."""
-
-    tokens: float
-    cached: float
-    seconds: float
-
-    def bounds(self, tokens: float, cached: float) -> tuple[float, float]:
-        """Return the least and the most that another read should take. Time grows from linearly to quadratically."""
-        linear = (tokens - cached) / (self.tokens - self.cached)
-        quadratic = (tokens**2 - cached**2) / (self.tokens**2 - self.cached**2)
-        return self.seconds * min(linear, quadratic), self.seconds * max(linear, quadratic)
+LONG_PAUSE_S = 60
+LONGEST_STALL_S = 3  # by which a network or a busy machine may hold up a reply
+SURE = 0.95  # the share of the paces under which a verdict must hold
 
 
 class Clock:
     def __init__(self, steps: Sequence[Step], reusable: dict[Step, Reusable]) -> None:
-        self._reusable = reusable
+        self._first, self._reusable = steps[0], reusable
         replies = [step.reply for step in steps if step.reply]
-        paces = [pace for reply in replies if (pace := _seconds_per_token(reply))]
-        self._token_s = median(paces) if paces else None
-        self.usual_load_s = min((reply.load_s for reply in replies if reply.load_s), default=0.0)
+        token_times = [seconds for reply in replies if (seconds := _seconds_per_token(reply))]
+        self._token_s = median(token_times) if token_times else None
+        self._usual_load_s = min((reply.load_s for reply in replies if reply.load_s), default=0.0)
+        self._has_timer = any(reply.prefill_s for reply in replies)
         self._at_most: dict[Step, float] = {}
         self._exact: dict[Step, float] = {}
         busy_until = 0.0
         for step in steps:
-            if step.reply and step.reply.total_s and not step.turn.failed:
+            if step.reply and step.reply.total_s and step.was_read:
                 sent = step.sent_s
                 self._time(step, step.reply, queued=sent is not None and sent < busy_until - 0.05)
                 busy_until = max(busy_until, (sent or 0) + step.reply.total_s)
-        timed = [step for step in self._exact if not step.turn.truncated and step.turn.cached_reported in (None, 0)]
-        self._appends = [step for step in timed if step.follows and not step.change and step.reply]
-        self._append_numbers = [step.turn.index for step in self._appends]
-        self._slower_than_appends = {step for step in timed if self._is_slower_than_appends(step)}
-        cold = [step for step in timed if self._is_cold(step)]
-        # A break stands for one only if it took about as long as a start, since the server may have ignored it.
-        pace_s = min((self._exact[step] / step.turn.prompt_tokens for step in cold if not step.follows), default=0)
-        cold = [step for step in cold if self._exact[step] / step.turn.prompt_tokens >= pace_s / 4]
-        # A miss may have kept a part of the prompt, so it stands for a cold read only where there is no other.
-        cold = cold or [step for step in timed if step in self._slower_than_appends]
-        self._sure_of_a_hit = self._shows_a_hit_by_itself(timed)
-        # With no timer for it, the first request's wait may be mostly the loading of the model.
-        first = steps[0]
-        may_hold_a_load = first.turn.load_s is None and first.provider.kind != "llama-server"
-        self._cold_may_be_a_load = may_hold_a_load and cold == [first] and not self._sure_of_a_hit
-        self._cold = sorted(_Read(step.turn.prompt_tokens, 0, self._exact[step]) for step in cold)
 
     def _time(self, step: Step, reply: Reply, queued: bool) -> None:
         turn, output = step.turn, reply.output_tokens or 0
@@ -84,112 +56,125 @@ class Clock:
                 is_exact = False
         else:
             turn.waited_s = seconds + (reply.load_s or 0)
+        if seconds <= 0:
+            return
         self._at_most[step] = seconds
         if is_exact:
             self._exact[step] = seconds
 
     def loaded(self, step: Step) -> bool:
         """Return whether the server's own timer shows that it loaded the model for this request."""
-        return (step.turn.load_s or 0) > 4 * self.usual_load_s + LOAD_MARGIN_S
+        return (step.turn.load_s or 0) > 4 * self._usual_load_s + LOAD_MARGIN_S
 
-    def _is_too_quick_to_be_cold(self, step: Step) -> bool:
-        if self._token_s is None or step.provider.hosted:
+    @cached_property
+    def _paces(self) -> "Paces":
+        from labutils.traffic.audit.server import paces  # it imports numpy, which a recording with counts does without
+
+        reads = []
+        for step, seconds in self._at_most.items():
+            tokens = step.turn.truncated_to or step.turn.prompt_tokens
+            least, most = self._cached_in_a_hit(step)
+            read = paces.Read(
+                seconds=seconds,
+                is_exact=step in self._exact,
+                tokens=tokens,
+                least=min(tokens - 1, least),
+                most=min(tokens - 1, most),
+                if_ignored=min(tokens - 1, most + step.turn.reread_tokens),
+                warm_chance=self._warm_chance(step),
+                load_chance=0.5 if self._may_hold_a_load(step) else 0,
+            )
+            reads.append(read)
+        provider = self._first.provider
+        is_nearby = self._has_timer or provider.kind in ("ollama", "llama-server")
+        return paces.fit(reads, 0.5 if is_nearby else LONGEST_STALL_S, None if provider.hosted else self._token_s)
+
+    def _cached_in_a_hit(self, step: Step) -> tuple[float, float]:
+        """Return the fewest and the most tokens that the server reused, if it lost none."""
+        if step.turn.cached_reported or self.loaded(step):
+            return step.turn.cached_reported or 0, step.turn.cached_reported or 0
+        # It may also hold its own reply, which the next request repeats.
+        replied = step.basis.reply.output_tokens or 0 if step.follows and step.basis and step.basis.reply else 0
+        return max(0, self._reusable[step].least), max(0, self._reusable[step].most - BLOCK_TOKENS) + replied
+
+    def _warm_chance(self, step: Step) -> float:
+        if step.turn.truncated:  # any part of it may have been cached
+            return 1
+        if step.follows or self.loaded(step):
+            return 0
+        return 0.2 if step is self._first else 0.1
+
+    def _may_hold_a_load(self, step: Step) -> bool:
+        """Return whether its time may include the loading of the model, for which this server has no timer."""
+        if self._has_timer or step.provider.hosted or step.provider.kind == "llama-server":
             return False
-        return self._at_most[step] < step.turn.prompt_tokens * self._token_s / READING_OVER_WRITING
-
-    def _shows_a_hit_by_itself(self, timed: Sequence[Step]) -> bool:
-        """Return whether some request was a hit, whatever the first one's time may hold."""
-        # No request takes longer than a cold read, so the slowest of the later ones shows how long that is at least.
-        slowest_s = max((self._exact[step] / step.turn.prompt_tokens for step in timed if step.follows), default=0)
-        quickest_cold_s = self._token_s / USUAL_READING_OVER_WRITING if self._token_s else QUICKEST_READ_S
-        return any(
-            self._reusable[step].least > 0 and seconds / step.turn.prompt_tokens < max(quickest_cold_s, slowest_s / 4)
-            for step, seconds in self._at_most.items()
-        )
-
-    def _is_cold(self, step: Step) -> bool:
-        if self._exact[step] < SHORTEST_TELLING_S or self._is_too_quick_to_be_cold(step):
-            return False
-        if (
-            self._token_s
-            and self._exact[step] / step.turn.prompt_tokens < 1.5 * self._token_s / USUAL_READING_OVER_WRITING
-        ):
-            return self.loaded(step)  # it may have been in the cache from before the recording
-        return self.loaded(step) or step.turn.cached_expected < step.turn.prompt_tokens / 10
-
-    def _is_slower_than_appends(self, step: Step) -> bool:
-        """Return whether it took far longer than the pace of the nearest appends allows. This needs no cold read."""
-        at = bisect_left(self._append_numbers, step.turn.index)
-        least = self._reusable[step].least
-        limits = []
-        for other in self._appends[max(0, at - NEIGHBOURS) : at + NEIGHBOURS + 1]:
-            # The server also held its own reply, so the other request may have had very little to read.
-            replied = other.basis.reply.output_tokens or 0 if other.basis and other.basis.reply else 0
-            tokens = other.turn.prompt_tokens
-            read = _Read(tokens, min(tokens - 1, other.turn.cached_expected + replied), self._exact[other])
-            if other is not step:
-                limits.append(max(read.seconds, read.bounds(step.turn.prompt_tokens, max(0, least))[1]))
-        if least < step.turn.prompt_tokens / 2 or not limits:
-            return False
-        return self._exact[step] > 4 * min(limits) + 3 * SHORTEST_TELLING_S
-
-    def _cold_near(self, step: Step) -> _Read | None:
-        """Return a cold read of about this size. Of several it takes a middling one, as the first may hold a load."""
-        tokens = step.turn.prompt_tokens
-        at = bisect_left(self._cold, (tokens,))
-        own = (tokens, 0, self._exact.get(step))
-        near = [read for read in self._cold[max(0, at - NEIGHBOURS) : at + NEIGHBOURS] if read != own]
-        near = [read for read in near if min(tokens / 8, 2_000) <= read.tokens]
-        near = sorted(near, key=lambda read: abs(math.log(read.tokens / tokens)))[:NEIGHBOURS]
-        near = [read for read in near if 0.5 <= read.tokens / near[0].tokens <= 2]
-        return sorted(near, key=lambda read: read.seconds / read.tokens)[(len(near) - 1) // 2] if near else None
+        return step is self._first or _is_interrupted(step)
 
     def judge(self, step: Step) -> Literal["hit", "miss"] | None:
         """Return whether the server reused what the prompts allow, or None if its time does not tell."""
         if step not in self._at_most:
             return None
-        if self.loaded(step) or step in self._slower_than_appends:
+        if self.loaded(step):
             return "miss"
-        seconds, tokens, cold = self._at_most[step], step.turn.prompt_tokens, self._cold_near(step)
-        if cold is None:
-            return "hit" if self._is_too_quick_to_be_cold(step) else None
-        slowest_hit = cold.bounds(tokens, max(0, self._reusable[step].least))[1]
-        quickest_miss, slowest_miss = cold.bounds(tokens, 0)
-        if seconds <= max(2 * slowest_hit, quickest_miss / 10) and seconds < quickest_miss / 2:
-            return None if self._cold_may_be_a_load else "hit"
-        may_be_all_network = self._token_s is None or step.provider.hosted
-        if may_be_all_network and seconds < SLOWEST_NETWORK_S and not (self._sure_of_a_hit or step.turn.load_s):
+        seconds, tokens = self._at_most[step], step.turn.prompt_tokens
+        hit_s, cold_s = (self._paces.seconds(tokens, cached) for cached in (max(0, self._reusable[step].least), 0))
+        if ((seconds < 1.7 * hit_s + SHORTEST_TELLING_S) & (seconds < 0.6 * cold_s)).mean() >= SURE:
+            return "hit"
+        if step not in self._exact:
             return None
-        if step not in self._exact or seconds < SHORTEST_TELLING_S or self._is_too_quick_to_be_cold(step):
-            return None
-        if seconds > 4 * max(slowest_miss, cold.seconds) and (step.turn.idle_s or 0) < 60:
-            return None  # so that other read was not cold: the server held its prompt from before the recording
-        is_near_a_cold_read = seconds > 0.6 * slowest_miss and seconds > 1.8 * slowest_hit
-        return "miss" if is_near_a_cold_read or seconds > max(3 * slowest_hit, quickest_miss / 5) else None
+        # A stall looks like the loss of a part. So that needs a likely reason, or more time than a stall takes.
+        stall_s = LONGEST_STALL_S / 2 if self._has_timer else LONGEST_STALL_S
+        margin_s = 2 * SHORTEST_TELLING_S if _is_at_risk(step) else stall_s
+        lost_a_part = seconds > 2.5 * hit_s + margin_s
+        lost_all = (
+            (seconds > 0.65 * cold_s)
+            & (seconds > 1.6 * hit_s + SHORTEST_TELLING_S / 2)
+            & (seconds > SHORTEST_TELLING_S)
+        )
+        is_a_read = (seconds < 2 * cold_s) | self._has_timer | self._may_hold_a_load(step)
+        return "miss" if ((lost_a_part | lost_all) & is_a_read).mean() >= SURE else None
 
     def ignored_the_change(self, step: Step) -> bool:
         """Return whether a break that should have cost most of a cold read took only as long as an append."""
-        turn, cold = step.turn, self._cold_near(step)
-        if cold is None or step not in self._at_most or turn.reread_tokens < turn.prompt_tokens / 2:
+        turn = step.turn
+        if step not in self._at_most or turn.reread_tokens < turn.prompt_tokens / 2:
             return False
-        if self._cold_may_be_a_load:
-            return False
-        as_a_break = cold.bounds(turn.prompt_tokens, turn.cached_expected)[0]
-        as_an_append = cold.bounds(turn.prompt_tokens, turn.cached_expected + turn.reread_tokens)[1]
-        return self._at_most[step] < min(as_a_break / 6, 1.5 * as_an_append + as_a_break / 50)
+        as_a_break = self._paces.seconds(turn.prompt_tokens, turn.cached_expected)
+        as_an_append = self._paces.seconds(turn.prompt_tokens, turn.cached_expected + turn.reread_tokens - BLOCK_TOKENS)
+        seconds = self._at_most[step]
+        return ((seconds < as_a_break / 3) & (seconds < 1.7 * as_an_append + SHORTEST_TELLING_S)).mean() >= SURE
+
+    @cached_property
+    def _usual_append_s(self) -> float | None:
+        appends = [seconds for step, seconds in self._exact.items() if step.follows and not step.change]
+        return median_low(appends) if appends else None
 
     def stands_out(self, step: Step) -> bool:
         """Return whether it took several times as long as the usual append, whatever the reason."""
-        others = [self._exact[other] for other in self._appends[:200] if other is not step]
-        return bool(others) and self._exact.get(step, 0) > 5 * median(others) + SHORTEST_TELLING_S
+        usual_s = self._usual_append_s
+        return usual_s is not None and self._exact.get(step, 0) > 5 * usual_s + SHORTEST_TELLING_S
 
     def cached_in_a_miss(self, step: Step) -> int:
-        """Return roughly the tokens that the server still reused."""
-        turn, cold = step.turn, self._cold_near(step)
-        if cold is None or self.loaded(step):
+        """Return roughly the tokens that the server still reused. Near a cold read, noise hides whether it kept any."""
+        turn, seconds = step.turn, self._at_most[step]
+        if self.loaded(step) or (seconds > 0.7 * self._paces.seconds(turn.prompt_tokens, 0)).mean() > 0.5:
             return 0
-        share = self._at_most[step] / cold.bounds(turn.prompt_tokens, 0)[0]
-        return 0 if share > 0.6 else round(min(turn.prompt_tokens * (1 - share), 0.75 * turn.cached_expected))
+        return round(min(self._paces.cached_for(turn.prompt_tokens, seconds), self._reusable[step].least))
+
+
+def _is_at_risk(step: Step) -> bool:
+    """Return whether it comes after something that is known to cost servers their cache."""
+    if step.basis is None or step.change or _is_interrupted(step):
+        return True
+    old, new = step.basis.shown, step.shown
+    return layouts.adds_system_message(old, new) or layouts.ends_a_thinking_turn(old, new)
+
+
+def _is_interrupted(step: Step) -> bool:
+    """Return whether a pause or another request lies between it and the one that it builds on."""
+    if step.basis is None:
+        return False
+    return step.basis.turn.index != step.turn.index - 1 or (step.turn.idle_s or 0) > LONG_PAUSE_S
 
 
 def _seconds_per_token(reply: Reply) -> float | None:

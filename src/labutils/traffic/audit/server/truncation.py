@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from labutils.traffic.audit import layouts
+from labutils.traffic.audit.history_causes import has_pictures
 from labutils.traffic.audit.steps import Step
 from labutils.traffic.audit.turns import BYTES_PER_TOKEN
 from labutils.traffic.record.request_formats import Part
@@ -25,11 +26,13 @@ def is_cut(step: Step, estimate: float, earlier: Step | None, largest: int) -> b
     context = _context(step)
     if context and step.count > context:  # the server has since been given a larger one
         context = None
-    if _stops_at_the_context(step, estimate, context, largest):
+    if _stops_at_the_context(step, estimate, context, largest, is_rough=earlier is None):
         return True
     basis = step.basis
     if not (basis and step.follows):
         return False
+    if context and earlier and context < estimate / 1.25 and not has_pictures(earlier.shown):
+        return True  # whatever else changed, so much text does not fit
     if basis.turn.truncated and step.size >= basis.size and _context(basis) == _context(step):
         return _is_still_cut(step, basis, estimate)
     if earlier is not basis or (step.change and step.change.cause not in _SAME_TEXT):
@@ -46,11 +49,19 @@ def comparable_sizes(old: Step, new: Step) -> tuple[int, int]:
 
 def fills_a_context(step: Step) -> bool:
     """Return whether the count is one that Ollama leaves when it cuts through a message: all or half of a context."""
-    count, known = step.count, _context(step)
-    for context in (count, count + 1, 2 * count - 4, 2 * count - 6):
-        if context == known or (known is None and context >= SMALLEST_CONTEXT and context.bit_count() == 1):
-            return True
-    return False
+    count = step.count
+    return any(_is_a_context(step, tokens) for tokens in (count, count + 1, 2 * count - 4, 2 * count - 6))
+
+
+def nearly_fills_a_context(step: Step) -> bool:
+    """Return whether Ollama may have dropped a message so short that the count does not show it."""
+    context = _context(step) or max(SMALLEST_CONTEXT, 2 ** step.count.bit_length())
+    return step.provider.kind == "ollama" and 0.93 * context < step.count <= context
+
+
+def _is_a_context(step: Step, tokens: int) -> bool:
+    known = _context(step)
+    return tokens == known if known else tokens >= SMALLEST_CONTEXT and tokens.bit_count() == 1
 
 
 def _context(step: Step) -> int | None:
@@ -71,14 +82,18 @@ def _has_too_few_tokens(step: Step) -> bool:
     return step.count < fewest_tokens(size - thinking - _padding(step.shown.parts))
 
 
-def _stops_at_the_context(step: Step, estimate: float, context: int | None, largest: int) -> bool:
+def _stops_at_the_context(step: Step, estimate: float, context: int | None, largest: int, is_rough: bool) -> bool:
     if step.provider.hosted or not fills_a_context(step):
         return False
     if context:
         is_the_limit = step.count >= context - 1
     else:
         is_the_limit = step.provider.kind == "ollama" and step.count == largest and step.count.bit_count() == 1
-    return is_the_limit or (estimate > 1.1 * step.count and largest <= 2 * step.count)
+    # A count of half the context is left only of a prompt that was longer than all of it.
+    is_half = _is_a_context(step, 2 * step.count - 4) or _is_a_context(step, 2 * step.count - 6)
+    return is_the_limit or (
+        estimate > (1.6 if is_half and is_rough else 1.1) * step.count and largest <= 2 * step.count
+    )
 
 
 def _is_still_cut(step: Step, basis: Step, estimate: float) -> bool:

@@ -9,8 +9,10 @@ from labutils.runs.server_facts import count_is_null
 from labutils.traffic.audit import causes, layouts
 from labutils.traffic.audit.server.reasons import SLOW_LOAD_S, Reasons, Timeline, changed_options, seconds_since
 from labutils.traffic.audit.server.sizes import BLOCK_TOKENS, Reusable, block_of, set_sizes
+from labutils.traffic.audit.server.slow_turns import explain_slow_turns
 from labutils.traffic.audit.server.timing import Clock
 from labutils.traffic.audit.steps import Step
+from labutils.traffic.audit.turns import BYTES_PER_TOKEN
 
 LARGEST_BLOCK = 1_100  # tokens; rounding down to a larger one is a loss worth telling of
 QUICKEST_LOAD_S = 0.05
@@ -39,7 +41,7 @@ def weigh(steps: Sequence[Step]) -> None:
         for step in own:
             if step.turn.truncated:
                 _weigh_cut(step)
-            elif step.basis and not step.turn.failed:
+            elif step.basis and step.was_read:
                 _weigh(step, reusable[step], clock, timeline)
             else:
                 step.turn.change_tokens = step.turn.reread_tokens
@@ -51,6 +53,7 @@ def weigh(steps: Sequence[Step]) -> None:
                 turn.server_cause, turn.server_detail, turn.evicted_by = reason.cause, reason.detail, reason.requests
             if not (clock.loaded(step) or turn.server_cause in ("reloaded", "expired")):
                 turn.load_s = None
+        explain_slow_turns(own, timeline)
 
 
 def _begin_turn(step: Step) -> None:
@@ -129,11 +132,21 @@ def _weigh(step: Step, reusable: Reusable, clock: Clock, timeline: Timeline) -> 
     had = turn.cached_expected + turn.reread_tokens
     rest = max(0, had - turn.cached_tokens - turn.server_lost_tokens)
     if turn.cause:
-        turn.change_tokens = rest
+        turn.change_tokens = min(rest, max(0, turn.read_tokens - turn.server_lost_tokens - _added_tokens(step)))
     elif step.follows:
         turn.rounding_tokens = rest
     else:
         _weigh_head(step)
+
+
+def _added_tokens(step: Step) -> int:
+    """Return the tokens that a break which shortened the prompt would have had to read in any case."""
+    assert step.basis is not None
+    if step.turn.cause in ("moved_text", "reminder_removed"):  # the newest message holds old text
+        return 0
+    added = layouts.added_bytes(step.basis.shown, step.shown)
+    is_shortened = step.size - added < step.basis.size - BLOCK_TOKENS * BYTES_PER_TOKEN
+    return round(added * step.turn.prompt_tokens / step.size) if is_shortened else 0
 
 
 def _find_miss(step: Step, reusable: Reusable, clock: Clock) -> bool:
