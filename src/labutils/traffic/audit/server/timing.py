@@ -1,5 +1,6 @@
 """What the times of one model's requests show about the cache, where the server gives no count."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from statistics import median, median_low
@@ -30,37 +31,37 @@ class Clock:
         self._token_s = median(token_times) if token_times else None
         self._usual_load_s = min((reply.load_s for reply in replies if reply.load_s), default=0.0)
         self._has_timer = any(reply.prefill_s for reply in replies)
+        # No token took longer to write than the whole of its reply did for each.
+        per_token = [reply.total_s / reply.output_tokens for reply in replies if reply.output_tokens and reply.total_s]
+        self._slowest_token_s = 2 * (self._token_s or min(per_token, default=math.inf))
+        self._at_least: dict[Step, float] = {}  # the seconds that the server took to read the prompt
         self._at_most: dict[Step, float] = {}
-        self._exact: dict[Step, float] = {}
         busy_until = 0.0
         for step in steps:
             if step.reply and step.reply.total_s and step.was_read:
                 sent = step.sent_s
-                self._time(step, step.reply, queued=sent is not None and sent < busy_until - 0.05)
+                self._time(step, step.reply, queued_s=0 if sent is None else max(0, busy_until - sent))
                 busy_until = max(busy_until, (sent or 0) + step.reply.total_s)
 
-    def _time(self, step: Step, reply: Reply, queued: bool) -> None:
+    def _time(self, step: Step, reply: Reply, queued_s: float) -> None:
         turn, output = step.turn, reply.output_tokens or 0
         is_streamed = reply.wait_s < reply.total_s
         turn.seconds = reply.prefill_s or (reply.wait_s if is_streamed else None)
-        seconds, is_exact = reply.prefill_s or reply.wait_s, bool(reply.prefill_s) or not queued
-        if not reply.prefill_s:
-            writing_s = output * (self._token_s or QUICKEST_TOKEN_S)
-            if output > LONG_REPLY and reply.total_s - reply.wait_s < writing_s / 2:
-                # The first token came only when the reply was written, so that time is no part of reading.
-                is_exact = False
-                turn.waited_s = max(0.0, reply.total_s - writing_s) if self._token_s else None
-            elif is_streamed or 0 < output <= 2:
-                turn.waited_s = seconds
-            else:
-                is_exact = False
-        else:
-            turn.waited_s = seconds + (reply.load_s or 0)
-        if seconds <= 0:
+        if reply.prefill_s:
+            turn.waited_s = reply.prefill_s + (reply.load_s or 0)
+            self._at_least[step] = self._at_most[step] = reply.prefill_s
             return
-        self._at_most[step] = seconds
-        if is_exact:
-            self._exact[step] = seconds
+        writing_s = output * (self._token_s or QUICKEST_TOKEN_S)
+        # The first token may come only when the reply is written, and that time is no part of reading.
+        was_held_back = output > LONG_REPLY and reply.total_s - reply.wait_s < writing_s / 2
+        if (is_streamed and not was_held_back) or 0 < output <= 2:
+            turn.waited_s = at_least_s = at_most_s = reply.wait_s
+        else:
+            turn.waited_s = max(0.0, reply.total_s - writing_s) if self._token_s and output else None
+            at_least_s = reply.wait_s - output * self._slowest_token_s if output else 0
+            at_most_s = max(reply.wait_s / 2, reply.wait_s - writing_s / 2)
+        if at_most_s > 0:
+            self._at_least[step], self._at_most[step] = max(0, at_least_s - queued_s), at_most_s
 
     def loaded(self, step: Step) -> bool:
         """Return whether the server's own timer shows that it loaded the model for this request."""
@@ -75,8 +76,8 @@ class Clock:
             tokens = step.turn.truncated_to or step.turn.prompt_tokens
             least, most = self._cached_in_a_hit(step)
             read = paces.Read(
-                seconds=seconds,
-                is_exact=step in self._exact,
+                at_least_s=self._at_least[step],
+                at_most_s=seconds,
                 tokens=tokens,
                 least=min(tokens - 1, least),
                 most=min(tokens - 1, most),
@@ -86,8 +87,8 @@ class Clock:
             )
             reads.append(read)
         provider = self._first.provider
-        is_nearby = self._has_timer or provider.kind in ("ollama", "llama-server")
-        return paces.fit(reads, 0.5 if is_nearby else LONGEST_STALL_S, None if provider.hosted else self._token_s)
+        is_local = self._has_timer or any(step.server and not step.provider.hosted for step in self._at_most)
+        return paces.fit(reads, paces.Known(is_local, self._has_timer, None if provider.hosted else self._token_s))
 
     def _cached_in_a_hit(self, step: Step) -> tuple[float, float]:
         """Return the fewest and the most tokens that the server reused, if it lost none."""
@@ -120,8 +121,7 @@ class Clock:
         hit_s, cold_s = (self._paces.seconds(tokens, cached) for cached in (max(0, self._reusable[step].least), 0))
         if ((seconds < 1.7 * hit_s + SHORTEST_TELLING_S) & (seconds < 0.6 * cold_s)).mean() >= SURE:
             return "hit"
-        if step not in self._exact:
-            return None
+        seconds = self._at_least[step]
         # A stall looks like the loss of a part. So that needs a likely reason, or more time than a stall takes.
         stall_s = LONGEST_STALL_S / 2 if self._has_timer else LONGEST_STALL_S
         margin_s = 2 * SHORTEST_TELLING_S if _is_at_risk(step) else stall_s
@@ -131,7 +131,8 @@ class Clock:
             & (seconds > 1.6 * hit_s + SHORTEST_TELLING_S / 2)
             & (seconds > SHORTEST_TELLING_S)
         )
-        is_a_read = (seconds < 2 * cold_s) | self._has_timer | self._may_hold_a_load(step)
+        may_exceed_a_read = self._has_timer or self._may_hold_a_load(step) or step.provider.kind == "ollama"
+        is_a_read = (seconds < 2 * cold_s) | may_exceed_a_read
         return "miss" if ((lost_a_part | lost_all) & is_a_read).mean() >= SURE else None
 
     def ignored_the_change(self, step: Step) -> bool:
@@ -146,17 +147,18 @@ class Clock:
 
     @cached_property
     def _usual_append_s(self) -> float | None:
-        appends = [seconds for step, seconds in self._exact.items() if step.follows and not step.change]
+        appends = [seconds for step, seconds in self._at_most.items() if step.follows and not step.change]
         return median_low(appends) if appends else None
 
     def stands_out(self, step: Step) -> bool:
         """Return whether it took several times as long as the usual append, whatever the reason."""
         usual_s = self._usual_append_s
-        return usual_s is not None and self._exact.get(step, 0) > 5 * usual_s + SHORTEST_TELLING_S
+        return usual_s is not None and self._at_least.get(step, 0) > 5 * usual_s + SHORTEST_TELLING_S
 
     def cached_in_a_miss(self, step: Step) -> int:
         """Return roughly the tokens that the server still reused. Near a cold read, noise hides whether it kept any."""
-        turn, seconds = step.turn, self._at_most[step]
+        turn = step.turn
+        seconds = (self._at_least[step] + self._at_most[step]) / 2
         if self.loaded(step) or (seconds > 0.7 * self._paces.seconds(turn.prompt_tokens, 0)).mean() > 0.5:
             return 0
         return round(min(self._paces.cached_for(turn.prompt_tokens, seconds), self._reusable[step].least))
