@@ -99,6 +99,7 @@ def test_on_ollama_each_api_shows_an_eviction_by_time_alone(ollama, tmp_path, ap
                 requests.post(url + path, json=body).raise_for_status()
         connection.client.unload(model)
     turns = audit([tmp_path / "r.jsonl"]).turns
-    assert [(turn.index, turn.server_cause, turn.evicted_by) for turn in turns if turn.is_finding] == [
+    findings = {turn.index: (turn.server_cause, turn.evicted_by) for turn in turns if turn.is_finding}
+    assert findings == {4: ("evicted", (3,))}
         (4, "evicted", (3,))
     ]

@@ -22,9 +22,10 @@ def summary_lines(found: Audit) -> list[str]:
     lines = verdict_sentences(found, costs)
     for number, cost in enumerate(costs[:MOST_CAUSES], 1):
         lines += [f"{number}. {cause_line(cost)}", f"   {cost.fix}"]
+    lines += warnings(found)
     if slow := slowest_turns(found.turns, MOST_CAUSES):
         lines += ["Slow for other reasons than a lost cache:", *(f"   {sentence}" for sentence in slow)]
-    return lines + warnings(found)
+    return lines
 
 
 def slowest_turns(turns: Sequence[Turn], most: int) -> list[str]:
