@@ -93,9 +93,8 @@ def test_the_all_clear_comes_exactly_when_no_follow_up_missed(tmp_path_factory, 
 def test_with_no_evidence_it_says_what_was_not_checked(file):
     instant = {"cached_tokens": None, "wait_s": 0.01, "total_s": 0.01}
     for found in (audit([talks.write(file, turns_of())]), recorded(file, turns_of(), reply=lambda i, r: r | instant)):
-        assert ALL_CLEAR not in said(found) and "Not checked: whether the server kept its cache in 5 of 5" in said(
-            found
-        )
+        assert ALL_CLEAR not in said(found)
+        assert "Not checked: whether the server kept its cache in 5 of 5 follow-ups (requests 1 to 5)" in said(found)
     assert "Not checked: whether the cache works" in said(recorded(file, turns_of()[:1]))
 
 

@@ -101,5 +101,3 @@ def test_on_ollama_each_api_shows_an_eviction_by_time_alone(ollama, tmp_path, ap
     turns = audit([tmp_path / "r.jsonl"]).turns
     findings = {turn.index: (turn.server_cause, turn.evicted_by) for turn in turns if turn.is_finding}
     assert findings == {4: ("evicted", (3,))}
-        (4, "evicted", (3,))
-    ]

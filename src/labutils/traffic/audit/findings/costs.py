@@ -112,18 +112,23 @@ def _cost(cause: str, charges: list[Charge]) -> CauseCost:
     )
 
 
-def totals_of(turns: Sequence[Turn], costs: Sequence[CauseCost], damaged: bool = False) -> Totals:
-    waits = [turn.waited_s for turn in turns if turn.waited_s is not None]
+def follow_ups_to_check(turns: Sequence[Turn]) -> list[Turn]:
+    """Return the follow-ups that must all be seen to hit, for an all-clear."""
     # A retry of a request that failed may have had nothing to reuse.
     failed = {turn.index for turn in turns if turn.failed}
     # One that the agent gave up on after a long wait may well have been a miss.
     sent = [turn for turn in turns if not turn.failed or turn.checked_by or turn.slow_cause == "cancelled"]
-    follow_ups = [
+    return [
         turn
         for turn in sent
         if turn.predecessor is not None
         and (turn.checked_by or turn.cause or turn.predecessor not in failed or turn.cached_reported is None)
     ]
+
+
+def totals_of(turns: Sequence[Turn], costs: Sequence[CauseCost], damaged: bool = False) -> Totals:
+    waits = [turn.waited_s for turn in turns if turn.waited_s is not None]
+    follow_ups = follow_ups_to_check(turns)
     checked = sum(turn.checked_by is not None for turn in follow_ups)
     verdict: Literal["truncated", "lost", "unchecked", "all_clear"] = "unchecked"
     if any(turn.truncated for turn in turns):

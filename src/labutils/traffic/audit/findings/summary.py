@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from labutils.stats import format_seconds
 from labutils.traffic.audit.auditor import Audit
 from labutils.traffic.audit.findings.advice import fix_for
-from labutils.traffic.audit.findings.costs import CauseCost, Totals, costs_by_cause, totals_of
+from labutils.traffic.audit.findings.costs import CauseCost, Totals, costs_by_cause, follow_ups_to_check, totals_of
 from labutils.traffic.audit.findings.explanations import counted, numbered, slow_text
 from labutils.traffic.audit.turns import Turn
 
@@ -104,7 +104,6 @@ def _accounting(totals: Totals, turns: Sequence[Turn]) -> str:
 
 
 def _evidence(found: Audit, totals: Totals) -> str | None:
-    unchecked = totals.follow_ups - totals.checked_follow_ups
     if totals.verdict == "all_clear":
         kinds = " and ".join(sorted({f"{turn.checked_by}s" for turn in found.turns if turn.checked_by}))
         hits = sum(turn.checked_by is not None for turn in found.turns)
@@ -113,11 +112,11 @@ def _evidence(found: Audit, totals: Totals) -> str | None:
             f"({counted(hits, 'request')})."
         )
     opening = "The requests only append. " if totals.verdict == "unchecked" and totals.follow_ups else ""
-    if unchecked:
+    if unchecked := [turn.index for turn in follow_ups_to_check(found.turns) if turn.checked_by is None]:
         return (
-            f"{opening}Not checked: whether the server kept its cache in {unchecked:,} of "
-            f"{counted(totals.follow_ups, 'follow-up')}. The server gave no cached count for those, and their "
-            "times do not tell a hit from a miss. --replay measures them."
+            f"{opening}Not checked: whether the server kept its cache in {len(unchecked):,} of "
+            f"{counted(totals.follow_ups, 'follow-up')} ({numbered(unchecked)}). For those, neither a cached count "
+            "nor the time tells a hit from a miss. --replay measures them."
         )
     if totals.verdict != "unchecked":
         return None

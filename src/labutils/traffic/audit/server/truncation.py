@@ -1,7 +1,7 @@
 """Did the server cut a prompt? It does not say so, and only its count of tokens gives it away."""
 
 import re
-from collections.abc import Sequence
+from functools import lru_cache
 
 from labutils.traffic.audit import layouts
 from labutils.traffic.audit.history_causes import has_pictures
@@ -79,7 +79,7 @@ def _has_too_few_tokens(step: Step) -> bool:
     if step.count >= fewest_tokens(size):  # far quicker than what follows
         return False
     thinking = 0 if step.knows_layout else sum(len(part.thinking) for part in step.shown.parts)
-    return step.count < fewest_tokens(size - thinking - _padding(step.shown.parts))
+    return step.count < fewest_tokens(size - thinking - sum(map(_padding, step.shown.parts)))
 
 
 def _stops_at_the_context(step: Step, estimate: float, context: int | None, largest: int, is_rough: bool) -> bool:
@@ -109,7 +109,7 @@ def _has_stopped_growing(step: Step, basis: Step, context: int | None, largest: 
     if grown >= 0.7 * (size - size_before) * per_byte > 0:
         return False
     added = step.shown.history[len(basis.shown.history) :]
-    due = (size - size_before - _may_be_dropped(step, basis) - _padding(added)) * per_byte
+    due = (size - size_before - _may_be_dropped(step, basis) - sum(map(_padding, added))) * per_byte
     if step.change:
         due -= 24 + (basis.size - step.kept) * per_byte / 50
     if due < 0:
@@ -119,9 +119,10 @@ def _has_stopped_growing(step: Step, basis: Step, context: int | None, largest: 
     return grown < (0.7 if passes_the_limit else 0.25) * due - 4
 
 
-def _padding(parts: Sequence[Part]) -> int:
+@lru_cache(maxsize=2**14)  # every later request holds the part again
+def _padding(part: Part) -> int:
     """Return the bytes in runs of one character, such as a table's spaces and lines, which take next to no tokens."""
-    return sum(len(run[0].encode()) - 2 for part in parts for run in _REPEATS.finditer(part.printed))
+    return sum(len(run[0].encode()) - 2 for run in _REPEATS.finditer(part.printed))
 
 
 def _may_be_dropped(step: Step, basis: Step) -> int:
