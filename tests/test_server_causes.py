@@ -2,8 +2,11 @@
 
 import copy
 import json
+import os
 import random
 import re
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
@@ -14,15 +17,14 @@ from hypothesis import strategies as st
 from labutils.traffic.audit.auditor import audit
 from labutils.traffic.audit.findings.against import gain_between, gain_lines
 from labutils.traffic.audit.findings.costs import charges_of, costs_by_cause, totals_of
-from labutils.traffic.audit.findings.summary import summary_lines
 from labutils.traffic.audit.prompt_patterns import shared_length
 from labutils.traffic.record.proxy import recording
 from support import servers, talks
 from support.commands import labutils, pages_of
 from support.data import unpacked_data
+from support.recorded import ALL_CLEAR, recorded, said, tokens_in, without_count
 from support.talks import TITLE, assistant, conversation, tool, user
 
-ALL_CLEAR = "Nothing broke the cache"
 OLLAMA = {"kind": "ollama", "version": "0.24.0", "context": 32_768}
 
 
@@ -31,38 +33,8 @@ def turns_of(count=3, **more):
     return [copy.deepcopy(request) | more for request in conversation(count, system=talks.SYSTEM * 12, words=250)]
 
 
-def tokens_in(request):
-    return len(json.dumps([request["messages"], request.get("tools")])) // 4
-
-
-def recorded(file, sent, api="chat", server=None, missed=(), pause_before=None, reply=None):
-    """A server that holds every prompt, but for those of the `missed` requests, and reads 500 tokens a second."""
-    held, now, lines = [], 0, []
-    for index, request in enumerate(sent):
-        path, body = talks.APIS[api](request)
-        earlier = [old for old in held if old["messages"] == request["messages"][: len(old["messages"])]]
-        tokens, cached = tokens_in(request), 0 if index in missed else max(map(tokens_in, earlier), default=0)
-        seconds = 0.02 + (tokens - cached) / 500
-        counts = {"prompt_tokens": tokens, "cached_tokens": cached, "wait_s": seconds, "total_s": seconds + 1}
-        counts["output_tokens"] = 25
-        now += 900 if index == pause_before else 20
-        counts = reply(index, counts) if reply else counts
-        lines.append({"ts": now, "path": path, "server": server, "reply": counts, "request": body})
-        held.append(request)
-    file.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
-    return audit([file])
-
-
-def without_count(index, reply):
-    return reply | {"cached_tokens": None}
-
-
 def losses(found):
     return {turn.index: turn.server_cause for turn in found.turns if turn.server_cause}
-
-
-def said(found):
-    return "\n".join(summary_lines(found))
 
 
 @pytest.fixture
@@ -96,6 +68,18 @@ def test_with_no_evidence_it_says_what_was_not_checked(file):
         assert ALL_CLEAR not in said(found)
         assert "Not checked: whether the server kept its cache in 5 of 5 follow-ups (requests 1 to 5)" in said(found)
     assert "Not checked: whether the cache works" in said(recorded(file, turns_of()[:1]))
+
+
+@given(seconds=st.lists(st.floats(0.001, 0.03), min_size=6, max_size=6), size=st.sampled_from([1, 12, 150]))
+def test_a_server_that_answers_everything_at_once_shows_no_hit_and_hides_no_break(tmp_path_factory, seconds, size):
+    def at_once(index, reply):
+        return without_count(index, reply) | {"wait_s": seconds[index], "total_s": seconds[index]}
+
+    sent = [copy.deepcopy(request) for request in conversation(3, system=talks.SYSTEM * size, words=250)]
+    for request in sent[4:]:
+        request["messages"][0]["content"] = f"Be kind. {request['messages'][0]['content']}"
+    turns = recorded(tmp_path_factory.getbasetemp() / "r.jsonl", sent, reply=at_once).turns
+    assert turns[4].outcome == "break" and not any(turn.checked_by for turn in turns)
 
 
 def test_zeros_are_believed_unless_the_times_show_hits(file):
@@ -193,6 +177,7 @@ def test_the_tokens_of_pictures_are_not_taken_for_text_that_the_server_lost(file
 
     found = recorded(file, sent, reply=with_pictures)
     assert [turn.cause for turn in found.turns[3:]] == ["picture_removed"] * 4 and losses(found) == {}
+    assert found.turns[-1].change_tokens == pytest.approx(2 * 1_100 + 3 * 150, rel=0.15)  # the newest is not extra
 
 
 def test_a_count_that_leaves_out_thinking_or_cached_tokens_is_no_truncation(file):
@@ -319,16 +304,63 @@ def test_what_the_recorder_learnt_of_the_template_finds_its_breaks(file, layout,
     assert [turn.cause for turn in turns] == [None, None, detail and "template", None]
 
 
+def test_a_break_is_charged_with_all_that_it_costs_back_to_the_last_marker(file):
+    sent = turns_of(model="claude-x")
+    for index, request in enumerate(sent):
+        request["messages"][0]["content"] += f"Today is {1 + index // 3} May 2026."
+    found = recorded(file, sent, "anthropic")
+    [cost] = costs_by_cause(found.turns)
+    assert (cost.cause, cost.extra_tokens) == ("date", found.turns[2].prompt_tokens) and "marker" in cost.fix
+
+
 @pytest.mark.parametrize(
-    ("line", "cause"),
-    [("build 4.2.{0}a{0}", "volatile_value"), ("Today is {0} May 2026", "date"), ("In /{1}", "system_prompt_edit")],
+    "days",
+    [
+        ("Heute ist Freitag, der 20. November 2026.", "Heute ist Samstag, der 21. November 2026."),
+        ("Nous sommes le samedi 31 janvier 2026.", "Nous sommes le dimanche 1er février 2026."),
+        ("Hoy es lunes, 2 de marzo de 2026.", "Hoy es martes, 3 de marzo de 2026."),
+        ("今天是2026年11月20日 星期五。", "今天是2026年11月21日 星期六。"),
+        ("今日は2026年11月20日(金)です。", "今日は2026年11月21日(土)です。"),
+    ],
 )
-def test_a_new_conversation_that_misses_a_shared_head_is_explained(file, line, cause):
-    systems = [f"{line.format(seed + 1, talks.text(1, seed))}\n{talks.SYSTEM * 12}" for seed in range(3)]
-    sent = [request for seed, system in enumerate(systems) for request in [TITLE, *conversation(1, seed, system)]]
-    found = recorded(file, sent)
-    assert {turn.index: turn.head_cause for turn in found.turns if turn.is_finding} == {4: cause, 7: cause}
-    assert found.turns[4].change_tokens > 0.9 * found.turns[4].prompt_tokens and ALL_CLEAR not in said(found)
+def test_a_date_in_another_language_is_a_date(file, days):
+    sent = [list(conversation(1, system=f"{day}\n{talks.SYSTEM}"))[at] for at, day in enumerate(days)]
+    assert audit([talks.write(file, sent)]).turns[1].cause == "date"
+
+
+def test_titles_that_quote_the_chat_are_no_sliding_window(file):
+    lines, sent = [talks.text(50, line) for line in range(8)], []
+    for at, request in enumerate(turns_of()):
+        sent += [request, TITLE | {"messages": [user("\n".join(["Give it a title.", *lines[at : at + 2]]))]}]
+    assert ALL_CLEAR in said(recorded(file, sent))
+
+
+def test_sub_agents_that_share_most_of_their_prompt_evict_each_other(file):
+    agents = [list(conversation(1, seed, talks.SYSTEM * 12)) for seed in range(2)]
+    for seed, requests_of_one in enumerate(agents):
+        for request in requests_of_one:
+            request["messages"][1] = user(talks.text(140, seed))
+    sent = [request for pair in zip(*agents, strict=True) for request in pair]
+    head = tokens_in(sent[0] | {"messages": sent[0]["messages"][:1]})
+    found = recorded(file, sent, reply=lambda index, reply: reply | {"cached_tokens": head if index else 0})
+    assert losses(found) == {2: "evicted", 3: "evicted"} and found.turns[3].evicted_by == (2,)
+
+
+def test_dense_text_that_was_cut_is_given_no_made_up_size(file):
+    sent = [{"model": "m", "messages": [user(talks.text(1_500, 0))]}]
+    server = OLLAMA | {"context": 4096}
+    text = said(recorded(file, sent, "ollama", server, reply=lambda index, reply: reply | {"prompt_tokens": 4096}))
+    assert "TRUNCATED 1 prompt to 4,096" in text and "4,097" not in text
+
+
+def test_a_reader_that_leaves_early_changes_neither_the_status_nor_the_messages(file):
+    recorded(file, turns_of())
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "labutils", "audit", file, "--fail-on-break"]
+    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 def test_against_gives_the_saving_only_for_the_same_work(tmp_path):

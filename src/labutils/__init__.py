@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     pass  # TODO
     from labutils.runs.saved_run import load_run
 
-__version__ = "0.2.2"
+__version__ = "0.2.3"
 __all__ = ["LabError", "load_run", "open_run", "open_tuning"]
 
 _HOMES = {

@@ -3,8 +3,10 @@
 import argparse
 import gc
 import math
+import os
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -77,12 +79,13 @@ def _recordings_at(path: Path) -> list[Path]:
 
 def _explain(found: Audit, gain: Gain | None, options: argparse.Namespace, report: Path | None) -> int:
     """Print the audit. With a gain, it is the audit of the recording after the fix."""
-    if options.json:
-        sys.stdout.buffer.write(_as_json(found, gain) + b"\n")
-    elif gain:
-        print(*gain_lines(gain), "", "After the fix:", *summary.summary_lines(found), sep="\n")
-    else:
-        print("\n".join(_as_lines(found)))
+    with _reader_may_leave():
+        if options.json:
+            sys.stdout.buffer.write(_as_json(found, gain) + b"\n")
+        elif gain:
+            print(*gain_lines(gain), "", "After the fix:", *summary.summary_lines(found), sep="\n")
+        else:
+            print("\n".join(_as_lines(found)))
     _print_notices(found.notices)
     if report:
         from labutils.traffic.audit_report import audit_report
@@ -100,7 +103,8 @@ def _sum_up_counts(read: "Inputs", options: argparse.Namespace, report: Path | N
     if options.host or options.replay or options.model or options.against:
         raise LabError("Traces and usage logs hold no prompts, so they cannot be rendered, replayed or set --against.")
     table = join_tables(read.tables)
-    print_counts(table, read, options.json)
+    with _reader_may_leave():
+        print_counts(table, read, options.json)
     _print_notices(read.notices)
     if report:
         from labutils.traffic.audit_report import counts_report
@@ -111,8 +115,17 @@ def _sum_up_counts(read: "Inputs", options: argparse.Namespace, report: Path | N
     return BROKEN if options.fail_on_break and (table.outcome == "break").any() else 0
 
 
+@contextmanager
+def _reader_may_leave() -> Iterator[None]:
+    """After `| head`, the report is still written, and the exit status is still the audit's."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def _print_notices(notices: list[str]) -> None:
-    sys.stdout.flush()
     for notice in notices:
         print(f"Note: {explanations.printable(notice)}", file=sys.stderr)
 

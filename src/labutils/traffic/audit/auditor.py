@@ -87,8 +87,9 @@ class Auditor:
         step.kept = most = shared[step.basis]
         if step.request.summarises or step.size - most < WORTH_SHARING:
             return
+        tools_first = step.layout.tools == "first"
         for other, kept in shared.items():
-            head = None if other.facts.failed else missed_head(other.shown, step.shown)
+            head = None if other.facts.failed else missed_head(other.shown, step.shown, tools_first)
             if head and kept + head.size > max(most, step.kept + WORTH_SHARING):
                 most = kept + head.size
                 head.size, head.of = min(most, step.size) - int(step.kept), other.request

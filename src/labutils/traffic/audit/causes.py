@@ -26,6 +26,12 @@ DATE = re.compile(
     r"|\b(?:mon|tues?|wed(?:nes)?|thu(?:rs)?|fri|sat(?:ur)?|sun)(?:day)?\b",
     re.IGNORECASE,
 )
+# In other languages, whose words we do not know: "Freitag, der 20. November 2026", or the weekday of 2026年11月20日.
+_FOREIGN_DATE = re.compile(
+    r"\b(?:[^\W\d]{2,13}[,.]? (?:\w{2,3} )?)?\d\d?(?:\.|er)? (?:de )?[^\W\d]{3,12}\.? (?:de )?20[23]\d\b"
+    r"|(?:星期|周|週)[一二三四五六日天]|[月火水木金土日]曜日?|\W[月火水木金土日](?=[)\uff09])"
+    r"|\d{4}년 ?\d\d?월 ?\d\d?일|\w요일"
+)
 _TIME_OR_ID = re.compile(
     r"\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?|(?<![\w-])[\w-]{0,40}[\da-f]{8}[\w-]*", re.IGNORECASE
 )
@@ -182,7 +188,7 @@ def _differ_only_in(old: str, new: str, *patterns: re.Pattern[str]) -> bool:
 def value_cause(old: str, new: str) -> str | None:
     """Return `date` or `volatile_value` if two texts differ in nothing else."""
     old, new = _near_the_change(old, new)
-    if _differ_only_in(old, new, DATE):
+    if _differ_only_in(old, new, DATE) or _differ_only_in(old, new, _FOREIGN_DATE, DATE):
         return "date"
     return "volatile_value" if _differ_only_in(old, new, DATE, _TIME_OR_ID, _NUMBERED) else None
 

@@ -21,6 +21,7 @@ from labutils.traffic.record.request_formats import Part, Prompt
 
 _RECENT_TRANSCRIPTS = 4
 _SHORTEST_TRANSCRIPT = 200  # characters
+_LONGEST_QUOTATION = 3_000
 _RECENT = 32  # conversations searched for one that shares no whole message with a request
 
 
@@ -171,9 +172,18 @@ def _grown_from(recent: list[Request], prompt: Prompt) -> Request | None:
         if len(tip.prompt.history) > 1 or len(old) < _SHORTEST_TRANSCRIPT:
             continue
         has_grown = len(new) > len(old) and new.startswith(old)
-        if (has_grown or continuation_of(old, new)) and same_agent(tip.prompt, prompt):
+        if (has_grown or _goes_on(old, new, is_next=tip is recent[0])) and same_agent(tip.prompt, prompt):
             return tip
     return None
+
+
+def _goes_on(old: str, new: str, is_next: bool) -> bool:
+    end = continuation_of(old, new)
+    if end is None:
+        return False
+    # Requests for a title or tags quote a chat's latest lines, and so overlap as a sliding window does.
+    has_slid = end < len(old) - _SHORTEST_TRANSCRIPT / 2
+    return is_next or len(old) > _LONGEST_QUOTATION or not has_slid
 
 
 def _carries_on(old: Prompt, new: Prompt) -> bool:

@@ -1,5 +1,6 @@
-"""Could a new conversation have shared its head with an earlier one, but for a few lines?"""
+"""Could a new conversation have shared its head with an earlier one, but for a little text that varies?"""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from labutils.traffic.audit import causes
@@ -8,8 +9,10 @@ from labutils.traffic.audit.prompt_patterns import shared_length
 from labutils.traffic.record.request_formats import Part, Prompt
 
 WORTH_SHARING = 3_000  # bytes
-MOST_LINES = 4  # that may differ
-LONGEST_DIFFERENCE = 400  # characters within one line
+SHORT_DIFFERENCE = 400  # characters, which may differ however little is the same
+VARYING_SHARE = 1 / 3  # of what is the same; text that differs by more is another agent's or another task's
+MOST_STRETCHES = 32
+SOUGHT = 48  # characters by which a stretch is found in the other text
 
 
 @dataclass
@@ -20,50 +23,87 @@ class MissedHead:
     of: Request | None = None  # the earlier request
 
 
-def missed_head(old: Prompt, new: Prompt) -> MissedHead | None:
-    at = shared_length(old.parts, new.parts)
-    was, now = old.parts[at:], new.parts[at:]
-    if not (was and now) or was[0].role != now[0].role or (old.model, old.effort) != (new.model, new.effort):
+def missed_head(old: Prompt, new: Prompt, tools_first: bool) -> MissedHead | None:
+    if (old.model, old.effort) != (new.model, new.effort) or min(old.size, new.size) < WORTH_SHARING:
         return None
-    if min(sum(part.size for part in parts) for parts in (was, now)) < WORTH_SHARING:
-        return None
-    if now[0].role == "definition":
-        return _reordered_tools(old, new, was, now)
-    size, first_lines = _same_after_differences(_text(was), _text(now))
-    if size < WORTH_SHARING:
-        return None
-    if now[0].kind == "billing":
-        return MissedHead("volatile_value", "billing", size)
-    in_place = "system_prompt_edit" if now[0].role == "system" else "history_edit"
-    return MissedHead(causes.value_cause(*first_lines) or in_place, None, size)
+    head, has_same_tools = None, _tool_names(old.tools) == _tool_names(new.tools)
+    for was, now in zip(_sections(old, tools_first), _sections(new, tools_first), strict=True):
+        if was == now:
+            if head:
+                head.size += sum(part.size for part in now)
+            continue
+        if not (was and now) or _tool_names(was) != _tool_names(now):  # other tools belong to another agent
+            break
+        old_text, new_text = _text(was), _text(now)
+        size, reaches_the_end = _sharable(old_text, new_text, VARYING_SHARE if has_same_tools else 0)
+        if head is None:
+            head = _first_cause(was, now)
+            head.size = -len(new_text[: _length_in_common(was, now)].encode())
+        head.size += size
+        if not reaches_the_end:
+            break
+    return head if head and head.size >= WORTH_SHARING else None
 
 
-def _text(parts: tuple[Part, ...]) -> str:
+def _sections(prompt: Prompt, tools_first: bool) -> list[tuple[Part, ...]]:
+    head = [prompt.tools, prompt.system] if tools_first else [prompt.system, prompt.tools]
+    return [*head, prompt.history]
+
+
+def _tool_names(parts: Sequence[Part]) -> set[str]:
+    return {part.name for part in parts if part.role == "definition"}
+
+
+def _text(parts: Sequence[Part]) -> str:
+    """Return a section's text. Tools are put in one order, as the agent could have sent them."""
+    if _tool_names(parts):
+        parts = sorted(parts, key=lambda tool: tool.name)
     return "\n".join(part.printed for part in parts)
 
 
-def _reordered_tools(old: Prompt, new: Prompt, was: tuple[Part, ...], now: tuple[Part, ...]) -> MissedHead | None:
-    """Other tools belong to another agent. The same ones, in another order or with a changing value, need not."""
-    if sorted(tool.name for tool in old.tools) != sorted(tool.name for tool in new.tools):
-        return None
-    size = sum(part.size for part in now if part.role == "definition")
-    if size < WORTH_SHARING:
-        return None
-    changed = causes.value_cause(was[0].text, now[0].text) if was[0].name == now[0].name else None
-    return MissedHead(changed or "tool_list", None, size)
+def _length_in_common(was: Sequence[Part], now: Sequence[Part]) -> int:
+    return shared_length(*("\n".join(part.printed for part in parts) for parts in (was, now)))
 
 
-def _same_after_differences(old: str, new: str) -> tuple[int, tuple[str, str]]:
-    """Return how much is the same once a few short differences are passed over, and the first lines that differ."""
-    at = shared_length(old, new)
-    line_start = old.rfind("\n", 0, at) + 1
-    first_lines = old[line_start:].partition("\n")[0], new[line_start:].partition("\n")[0]
-    same = 0
-    for _ in range(MOST_LINES):
-        (old_line, _, old), (new_line, _, new) = old[at:].partition("\n"), new[at:].partition("\n")
-        ending = shared_length(old_line[::-1], new_line[::-1])
-        if max(len(old_line), len(new_line)) - ending > LONGEST_DIFFERENCE:
-            break
-        at = shared_length(old, new)
-        same += len(old_line[len(old_line) - ending :].encode()) + len(old[:at].encode())
-    return same, first_lines
+def _first_cause(was: Sequence[Part], now: Sequence[Part]) -> MissedHead:
+    at = min(shared_length(was, now), len(was) - 1, len(now) - 1)
+    before, after = was[at], now[at]
+    if after.kind == "billing":
+        return MissedHead("volatile_value", "billing", 0)
+    if after.role == "definition":
+        if before.name != after.name:
+            return MissedHead("tool_list", "order", 0)
+        return MissedHead(causes.value_cause(before.text, after.text) or "tool_list", None, 0)
+    line_start = before.printed.rfind("\n", 0, shared_length(before.printed, after.printed)) + 1
+    first_lines = (part.printed[line_start:].partition("\n")[0] for part in (before, after))
+    in_place = "system_prompt_edit" if after.role == "system" else "history_edit"
+    return MissedHead(causes.value_cause(*first_lines) or in_place, None, 0)
+
+
+def _sharable(old: str, new: str, varying_share: float) -> tuple[int, bool]:
+    """Return the bytes that two texts would share if what varies came last, and whether that is all of them."""
+    sharable = same_bytes = same = 0
+    for stretch, read in _common_stretches(old, new):
+        same_bytes, same = same_bytes + len(stretch.encode()), same + len(stretch)
+        if read - same <= max(SHORT_DIFFERENCE, varying_share * same):
+            sharable = same_bytes
+    return sharable, max(len(old), len(new)) - same <= max(SHORT_DIFFERENCE, varying_share * same)
+
+
+def _common_stretches(old: str, new: str) -> Iterator[tuple[str, int]]:
+    """Yield the stretches that both texts have, each with its end in the text where that comes later.
+
+    Each search reaches further than the last, so a stretch that is short beside the difference before it is missed.
+    """
+    old_end = new_end = shared_length(old, new)
+    yield new[:new_end], new_end
+    for _ in range(MOST_STRETCHES):
+        place = new_end
+        while (found := old.find(new[place : place + SOUGHT], old_end)) < 0:
+            place += SOUGHT + (place - new_end) // 2
+        if place + SOUGHT > len(new):
+            return
+        back = shared_length(old[old_end:found][::-1], new[new_end:place][::-1])
+        ahead = shared_length(old[found:], new[place:])
+        old_end, new_end = found + ahead, place + ahead
+        yield new[place - back : new_end], max(old_end, new_end)

@@ -1,7 +1,7 @@
 """Why the history of a conversation changed. Rules go by the shape of the change."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
@@ -43,6 +43,10 @@ def has_slid(old: Sequence[Part], new: Sequence[Part], at: int) -> bool:
 
 def has_pictures(prompt: Prompt) -> bool:
     return any(_PICTURE.search(part.text) for part in prompt.history)
+
+
+def picture_count(parts: Iterable[Part]) -> int:
+    return sum(len(_PICTURE.findall(part.text)) for part in parts)
 
 
 def is_reordered_json(old: str, new: str) -> bool:

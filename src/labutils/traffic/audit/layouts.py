@@ -74,12 +74,11 @@ def lost_share(old: Rendering, new: Rendering) -> float:
     return 1 - blocks * BLOCK_BYTES / old.size
 
 
-def added_bytes(old: Prompt, new: Prompt) -> int:
-    """Return the size of the latest reply and all after it, if they are new. No cache could have held them."""
+def added_parts(old: Prompt, new: Prompt) -> list[Part]:
+    """Return the latest reply and all after it, if they are new. No cache could have held them."""
     known = set(old.history)
     fresh = list(takewhile(lambda part: part not in known, reversed(new.history)))
-    since_a_reply = dropwhile(lambda part: part.role != "assistant", reversed(fresh))
-    return sum(part.size for part in since_a_reply)
+    return list(dropwhile(lambda part: part.role != "assistant", reversed(fresh)))
 
 
 def adds_system_message(old: Prompt, new: Prompt) -> bool:

@@ -19,6 +19,7 @@ class Turn(msgspec.Struct, kw_only=True):
     detail: str | None = None
     head_cause: str | None = None
     compared_with: int | None = None
+    shares_head: bool = False  # a start that the server could have served in good part from its cache
     where: str | None = None
     before: str | None = None
     after: str | None = None

@@ -24,7 +24,11 @@ class Charge(NamedTuple):
 
     @property
     def fix(self) -> str:
-        return fix_for(self.cause, self.detail, self.turn.server, self.turn.agent)
+        turn = self.turn
+        fix = fix_for(self.cause, self.detail, turn.server, turn.agent)
+        if _falls_back_to_a_marker(turn):
+            return f"{fix} {fix_for('provider_rule', turn.server_detail, turn.server, turn.agent)}"
+        return fix
 
     @property
     def seconds(self) -> float | None:
@@ -64,11 +68,20 @@ class Totals(msgspec.Struct):
     checked_follow_ups: int
 
 
+def _falls_back_to_a_marker(turn: Turn) -> bool:
+    """Return whether a break also cost the text before it, back to a marker. Without the break, none was lost."""
+    return turn.cause is not None and turn.server_detail == "marker_place"
+
+
 def charges_of(turn: Turn) -> Iterator[Charge]:
     if turn.failed and not turn.is_finding:
         return
     if turn.summary and not turn.truncated:
         yield Charge(turn, SUMMARIES, None, 0, turn.read_tokens)
+        return
+    if turn.cause and _falls_back_to_a_marker(turn):
+        before_it = turn.server_lost_tokens
+        yield Charge(turn, turn.cause, turn.detail, turn.lost_tokens + before_it, turn.change_tokens + before_it)
         return
     blames_an_option = turn.server_cause in ("reloaded", "provider_rule") and bool(turn.options_changed)
     is_only_the_option = turn.cause == "request_option"
@@ -126,16 +139,21 @@ def follow_ups_to_check(turns: Sequence[Turn]) -> list[Turn]:
     ]
 
 
+def unchecked_starts(turns: Sequence[Turn]) -> list[Turn]:
+    return [turn for turn in turns if turn.shares_head and not turn.checked_by]
+
+
 def totals_of(turns: Sequence[Turn], costs: Sequence[CauseCost], damaged: bool = False) -> Totals:
     waits = [turn.waited_s for turn in turns if turn.waited_s is not None]
     follow_ups = follow_ups_to_check(turns)
     checked = sum(turn.checked_by is not None for turn in follow_ups)
+    is_all_checked = checked == len(follow_ups) and not (unchecked_starts(turns) or damaged)
     verdict: Literal["truncated", "lost", "unchecked", "all_clear"] = "unchecked"
     if any(turn.truncated for turn in turns):
         verdict = "truncated"
     elif any(turn.is_finding for turn in turns):
         verdict = "lost"
-    elif checked == len(follow_ups) and any(turn.checked_by for turn in turns) and not damaged:
+    elif is_all_checked and any(turn.checked_by for turn in turns):
         verdict = "all_clear"
     return Totals(
         verdict=verdict,

@@ -24,7 +24,7 @@ def overview_text(turns: Sequence[Turn]) -> str:
         reported = sum(turn.cached_reported or 0 for turn in with_count) / sum(
             turn.prompt_tokens for turn in with_count
         )
-        text += f"; the server reported {reported:.1%}, over the {len(with_count):,} requests with a count"
+        text += f"; the server reported {reported:.1%}, over {counted(len(with_count), 'whole prompt')} with a count"
     return f"{text}."
 
 
@@ -68,9 +68,15 @@ def _server_reason(turn: Turn) -> str:
     return f"{turn.server_cause}{by}" + (f" ({turn.server_detail.replace('_', ' ')})" if turn.server_detail else "")
 
 
+def has_a_whole_size(turn: Turn) -> bool:
+    """Return whether a truncated prompt's size is an estimate. Dense text leaves us only "more than was read"."""
+    return turn.prompt_tokens > (turn.truncated_to or 0) + 1
+
+
 def server_text(turn: Turn) -> str:
     if turn.truncated:
-        return f"truncated: the server read only {turn.truncated_to:,} of about {turn.prompt_tokens:,} tokens"
+        whole = f"of about {turn.prompt_tokens:,} tokens" if has_a_whole_size(turn) else "tokens of a longer prompt"
+        return f"truncated: the server read only {turn.truncated_to:,} {whole}"
     if turn.cause == "request_option":
         return _server_reason(turn)
     how = {"count": "by its own count", "time": "inferred from time", None: "inferred from its rules"}[turn.checked_by]

@@ -5,8 +5,15 @@ from collections.abc import Sequence
 from labutils.stats import format_seconds
 from labutils.traffic.audit.auditor import Audit
 from labutils.traffic.audit.findings.advice import fix_for
-from labutils.traffic.audit.findings.costs import CauseCost, Totals, costs_by_cause, follow_ups_to_check, totals_of
-from labutils.traffic.audit.findings.explanations import counted, numbered, slow_text
+from labutils.traffic.audit.findings.costs import (
+    CauseCost,
+    Totals,
+    costs_by_cause,
+    follow_ups_to_check,
+    totals_of,
+    unchecked_starts,
+)
+from labutils.traffic.audit.findings.explanations import counted, has_a_whole_size, numbered, slow_text
 from labutils.traffic.audit.turns import Turn
 
 MOST_CAUSES = 3
@@ -76,11 +83,10 @@ def _truncation(turns: Sequence[Turn]) -> str | None:
         return None
     least, most = (pick(turn.truncated_to or 0 for turn in cut) for pick in (min, max))
     size = f"{most:,}" if least == most else f"between {least:,} and {most:,}"
-    return (
-        f"THE SERVER TRUNCATED {counted(len(cut), 'prompt')} to {size} tokens ({numbered([t.index for t in cut])}). "
-        f"The longest had about {max(turn.prompt_tokens for turn in cut):,}, so the model did not see all "
-        "that was sent."
-    )
+    text = f"THE SERVER TRUNCATED {counted(len(cut), 'prompt')} to {size} tokens ({numbered([t.index for t in cut])})."
+    if sizes := [turn.prompt_tokens for turn in cut if has_a_whole_size(turn)]:
+        return f"{text} The longest had about {max(sizes):,}, so the model did not see all that was sent."
+    return f"{text} The model did not see all that was sent."
 
 
 def _waiting(totals: Totals, requests: int) -> str | None:
@@ -117,6 +123,11 @@ def _evidence(found: Audit, totals: Totals) -> str | None:
             f"{opening}Not checked: whether the server kept its cache in {len(unchecked):,} of "
             f"{counted(totals.follow_ups, 'follow-up')} ({numbered(unchecked)}). For those, neither a cached count "
             "nor the time tells a hit from a miss. --replay measures them."
+        )
+    if starts := [turn.index for turn in unchecked_starts(found.turns)]:
+        return (
+            f"{opening}Not checked: whether {numbered(starts)} reused the head of an earlier conversation. Neither a "
+            "cached count nor the time tells. --replay measures that."
         )
     if totals.verdict != "unchecked":
         return None

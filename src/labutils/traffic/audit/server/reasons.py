@@ -144,10 +144,18 @@ class Reasons:
 
     def _rivals(self, step: Step) -> list[Step]:
         """Return the requests in between that lack a part of what this one builds on, and so may have replaced it."""
+        return self._sharing_under(step, 0.9 * step.kept)
+
+    def _siblings(self, step: Step) -> list[Step]:
+        """Return those that lack only the end of it, as sub-agents do, if the server lost little more than that."""
+        is_end_only = step.turn.cached_tokens > 0.8 * step.turn.cached_expected
+        return self._sharing_under(step, step.kept) if is_end_only else []
+
+    def _sharing_under(self, step: Step, size: float) -> list[Step]:
         if step.provider.hosted:
             return []
         same_model = [other for other in self._timeline.between(step) if other.shown.model == step.shown.model]
-        return [other for other in same_model if step.shared_with(other) < 0.9 * step.kept]
+        return [other for other in same_model if step.shared_with(other) < size]
 
     def _kept_more_than(self, step: Step, rivals: list[Step]) -> bool:
         """Return whether the server reused more than the rivals alone would have left it."""
@@ -171,6 +179,8 @@ class Reasons:
             may_step = self._steps_back or (self._ever_hit and not is_unlikely)
             if is_at_a_step or (goes_back and may_step):
                 return Reason("stepped")
+            if siblings := self._siblings(step):
+                return Reason("evicted", None, _numbers(siblings))
             others = [other for other in self._timeline.between(step) if other.shown.model != step.shown.model]
             if others and not step.provider.hosted and turn.load_s is None:
                 return Reason("evicted", "other_model", _numbers(others))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from labutils.traffic.audit.history_causes import has_pictures
+from labutils.traffic.audit.history_causes import has_pictures, picture_count
 from labutils.traffic.audit.server import truncation
 from labutils.traffic.audit.steps import Step
 from labutils.traffic.audit.turns import BYTES_PER_TOKEN
@@ -45,6 +45,22 @@ def block_of(steps: Sequence[Step]) -> int:
     counts = {count for count in counts if count > BLOCK_TOKENS}
     block = max(math.gcd(*(count + held_back for count in counts)) for held_back in (0, 1, 4))
     return block if block > BLOCK_TOKENS and len(counts) > 1 else 0
+
+
+def picture_tokens(step: Step) -> float | None:
+    """Return the tokens of one picture, going by the latest request of the conversation that plainly added some."""
+    for _ in range(MOST_ANCESTORS):
+        basis = step.basis if step.follows else None
+        if step.count and not step.change and (basis is None or basis.count):
+            pictures = picture_count(step.shown.history[len(basis.shown.history) if basis else 0 :])
+            of_text = (step.size - (basis.size if basis else 0)) / BYTES_PER_TOKEN
+            of_pictures = step.count - (basis.count if basis else 0) - of_text
+            if pictures and of_pictures > UNEVENNESS * of_text:
+                return of_pictures / pictures
+        if basis is None:
+            break
+        step = basis
+    return None
 
 
 def _runner(step: Step) -> tuple[str, str | None]:

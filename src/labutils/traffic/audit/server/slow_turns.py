@@ -54,7 +54,7 @@ def _own_cause(step: Step, seconds: float, usual_s: float, usual_tokens: int) ->
     turn = step.turn
     if turn.cancelled:
         return "cancelled"
-    if (turn.load_s or 0) > seconds / 2:
+    if step.reply and (step.reply.load_s or 0) > seconds / 2:
         return "model_load"
     if not step.follows:
         return "first_prompt" if turn.uncached_tokens > turn.prompt_tokens / 10 else "unknown"

@@ -119,7 +119,8 @@ class Clock:
             return "miss"
         seconds, tokens = self._at_most[step], step.turn.prompt_tokens
         hit_s, cold_s = (self._paces.seconds(tokens, cached) for cached in (max(0, self._reusable[step].least), 0))
-        if ((seconds < 1.7 * hit_s + SHORTEST_TELLING_S) & (seconds < 0.6 * cold_s)).mean() >= SURE:
+        is_quick = (seconds < 1.7 * hit_s + SHORTEST_TELLING_S) & (seconds < 0.6 * cold_s)
+        if (is_quick & (cold_s > SHORTEST_TELLING_S)).mean() >= SURE:
             return "hit"
         seconds = self._at_least[step]
         # A stall looks like the loss of a part. So that needs a likely reason, or more time than a stall takes.
@@ -143,7 +144,8 @@ class Clock:
         as_a_break = self._paces.seconds(turn.prompt_tokens, turn.cached_expected)
         as_an_append = self._paces.seconds(turn.prompt_tokens, turn.cached_expected + turn.reread_tokens - BLOCK_TOKENS)
         seconds = self._at_most[step]
-        return ((seconds < as_a_break / 3) & (seconds < 1.7 * as_an_append + SHORTEST_TELLING_S)).mean() >= SURE
+        is_quick = (seconds < as_a_break / 3) & (seconds < 1.7 * as_an_append + SHORTEST_TELLING_S)
+        return (is_quick & (as_a_break > SHORTEST_TELLING_S)).mean() >= SURE
 
     @cached_property
     def _usual_append_s(self) -> float | None:

@@ -7,8 +7,9 @@ import msgspec
 
 from labutils.runs.server_facts import count_is_null
 from labutils.traffic.audit import causes, layouts
+from labutils.traffic.audit.history_causes import picture_count
 from labutils.traffic.audit.server.reasons import SLOW_LOAD_S, Reasons, Timeline, changed_options, seconds_since
-from labutils.traffic.audit.server.sizes import BLOCK_TOKENS, Reusable, block_of, set_sizes
+from labutils.traffic.audit.server.sizes import BLOCK_TOKENS, Reusable, block_of, picture_tokens, set_sizes
 from labutils.traffic.audit.server.slow_turns import explain_slow_turns
 from labutils.traffic.audit.server.timing import Clock
 from labutils.traffic.audit.steps import Step
@@ -144,16 +145,20 @@ def _added_tokens(step: Step) -> int:
     assert step.basis is not None
     if step.turn.cause in ("moved_text", "reminder_removed"):  # the newest message holds old text
         return 0
-    added = layouts.added_bytes(step.basis.shown, step.shown)
-    is_shortened = step.size - added < step.basis.size - BLOCK_TOKENS * BYTES_PER_TOKEN
-    return round(added * step.turn.prompt_tokens / step.size) if is_shortened else 0
+    added = layouts.added_parts(step.basis.shown, step.shown)
+    size = sum(part.size for part in added)
+    if step.turn.cause == "picture_removed" and (each := picture_tokens(step)):
+        return round(size / BYTES_PER_TOKEN + each * picture_count(added))
+    is_shortened = step.size - size < step.basis.size - BLOCK_TOKENS * BYTES_PER_TOKEN
+    return round(size * step.turn.prompt_tokens / step.size) if is_shortened else 0
 
 
 def _find_miss(step: Step, reusable: Reusable, clock: Clock) -> bool:
     """Return whether the server reused clearly less than it could have, and note by what that was checked."""
     turn = step.turn
     is_beside_its_basis = turn.idle_s is not None and turn.idle_s < 0  # which may not have been read yet
-    if not step.follows and (reusable.least < SHORTEST_HEAD or turn.summary or is_beside_its_basis):
+    turn.shares_head = reusable.least >= SHORTEST_HEAD and not (step.follows or turn.summary or is_beside_its_basis)
+    if not (step.follows or turn.shares_head):
         return False
     if turn.cached_reported is not None:
         # With less than a block to reuse, a count of 0 is no loss. It is no sign of a working cache either.
