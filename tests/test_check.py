@@ -73,7 +73,7 @@ def test_with_neither_signal_it_cannot_be_told(tmp_path):
     assert speedup["verdict"] == "inconclusive" and "cannot be told" in " ".join(speedup["notes"])
 
 
-@pytest.mark.parametrize("command", ["check", "study"])
+@pytest.mark.parametrize("command", ["check", pytest.param("study", marks=pytest.mark.long)])
 def test_a_paid_endpoint_gets_no_prompt_without_consent_and_no_more_than_was_announced(tmp_path, command):
     sent = []
 

@@ -54,9 +54,8 @@ def cached_after_one_edit(url, tokens, back):
 
 
 @pytest.mark.server
-@pytest.mark.parametrize(
-    "form", [*(pytest.param(form, marks=pytest.mark.long) for form in ("plain", "sliding")), "hybrid"]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("form", ["plain", "sliding", "hybrid"])
 def test_resume_points_agree_with_llama_servers_own_counts(form, tmp_path):
     with servers.llama_server(servers.builtin_gguf(form), "-c", "16384", "-np", "1") as url:
         labutils("study", "--host", url, "--only", "resume", "--tokens", 10_000, "--run", "run", cwd=tmp_path)
@@ -190,6 +189,7 @@ def test_a_bad_prompt_is_refused_before_anything_is_sent(content, message, tmp_p
 
 
 @pytest.mark.server
+@pytest.mark.long
 def test_an_own_prompt_is_priced_and_its_text_stays_out_of_the_run(tmp_path):
     request = {"messages": [{"role": "system", "content": PROMPT * 2}], "tools": [talks.tool("PLANTED")]}
     (tmp_path / "PLANTED.json").write_text(json.dumps(request))

@@ -56,7 +56,8 @@ def page(workspace):
         assert faults == [] and page.locator("[data-mime-type='application/vnd.jupyter.stderr']").count() == 0
 
 
-@pytest.mark.parametrize("each_case", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("each_case", [False, True])
 def test_every_experiment_case_and_signal_of_two_runs_is_shown(page, each_case):
     page.locator("select[multiple]").select_option(["mine", "reference"])
     open_tab(page, "Browse")

@@ -297,6 +297,7 @@ def test_a_trial_that_would_never_end_in_a_dry_run_still_runs(tmp_path):
     assert len(load_run(tmp_path / "run").trials) == 4
 
 
+@pytest.mark.long
 def test_a_later_pass_that_fails_keeps_the_earlier_findings(tmp_path):
     write_notebook(tmp_path, "20_mine", OWN_NOTEBOOK + "run.say('a', 'first')")
     with simulated_mac(tmp_path, M5_16GB) as mac:
