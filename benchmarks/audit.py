@@ -35,6 +35,9 @@ with tempfile.TemporaryDirectory() as scratch:
     small = Path(scratch, "small.jsonl")
     talks.write(small, (request for seed in range(20_000) for request in talks.conversation(1, seed)))
     report("audit, 20,000 conversations of two requests", *LABUTILS, "audit", small, "--json")
+    others = (talks.conversation(1, seed, talks.text(2_000, seed)) for seed in range(3_000))
+    talks.write(small, (request for requests in others for request in requests))
+    report("audit, 3,000 with unrelated system prompts", *LABUTILS, "audit", small, "--json")
     states = [json.dumps([{"id": "x", "step": step}] * 4_500, separators=(",", ":")) for step in ("go", "on")]
     talks.write(small, [list(talks.conversation(1, system=state))[at] for at, state in enumerate(states)])
     report("audit, a change in 100 kB of minified JSON", *LABUTILS, "audit", small, "--json")

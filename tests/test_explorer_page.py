@@ -57,8 +57,7 @@ def page(workspace):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("each_case", [False, True])
-def test_every_experiment_case_and_signal_of_two_runs_is_shown(page, each_case):
+def test_every_experiment_case_and_signal_of_two_runs_is_shown(page):
     page.locator("select[multiple]").select_option(["mine", "reference"])
     open_tab(page, "Browse")
     experiments, case, signal = (menu(page, name) for name in ("Experiment", "Case", "Signal"))
@@ -68,7 +67,7 @@ def test_every_experiment_case_and_signal_of_two_runs_is_shown(page, each_case):
         experiments.select_option(index=index)
         expect(page.locator(f"{CHART} .gtitle")).to_have_text(title)
         cases = choices(case)[1:]
-        for number, wanted in [*enumerate([[name] for name in cases if each_case], 1), (0, cases)]:
+        for number, wanted in [*enumerate([[name] for name in cases], 1), (0, cases)]:
             case.select_option(index=number)
             for place, (name, label) in enumerate(SIGNALS.items()):
                 signal.select_option(index=place)
@@ -78,7 +77,7 @@ def test_every_experiment_case_and_signal_of_two_runs_is_shown(page, each_case):
                 else:
                     page.wait_for_function(IS_DRAWN, arg=[title, label, wanted], timeout=10_000)
                 shown += 1
-    assert shown > (350 if each_case else 100)
+    assert shown > 350
 
 
 def test_a_newcomers_first_visit(page, workspace):

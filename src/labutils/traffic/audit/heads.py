@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import dropwhile
 
-from labutils.traffic.audit import causes
+from labutils.traffic.audit import causes, layouts
 from labutils.traffic.audit.conversations import Request
 from labutils.traffic.audit.prompt_patterns import shared_length
 from labutils.traffic.record.request_formats import Part, Prompt
@@ -26,23 +27,24 @@ class MissedHead:
 def missed_head(old: Prompt, new: Prompt, tools_first: bool) -> MissedHead | None:
     if (old.model, old.effort) != (new.model, new.effort) or min(old.size, new.size) < WORTH_SHARING:
         return None
-    head, has_same_tools = None, _tool_names(old.tools) == _tool_names(new.tools)
-    for was, now in zip(_sections(old, tools_first), _sections(new, tools_first), strict=True):
+    has_same_tools = _tool_names(old.tools) == _tool_names(new.tools)
+    sections = list(zip(_sections(old, tools_first), _sections(new, tools_first), strict=True))
+    sections = list(dropwhile(lambda pair: pair[0] == pair[1], sections))
+    size = 0
+    for was, now in sections:
         if was == now:
-            if head:
-                head.size += sum(part.size for part in now)
+            size += sum(part.size for part in now)
             continue
         if not (was and now) or _tool_names(was) != _tool_names(now):  # other tools belong to another agent
             break
-        old_text, new_text = _text(was), _text(now)
-        size, reaches_the_end = _sharable(old_text, new_text, VARYING_SHARE if has_same_tools else 0)
-        if head is None:
-            head = _first_cause(was, now)
-            head.size = -len(new_text[: _length_in_common(was, now)].encode())
-        head.size += size
+        sharable, reaches_the_end = _sharable(_text(was), _text(now), VARYING_SHARE if has_same_tools else 0)
+        size += sharable
         if not reaches_the_end:
             break
-    return head if head and head.size >= WORTH_SHARING else None
+    if size < WORTH_SHARING:
+        return None
+    size -= layouts.shared_bytes(*sections[0])
+    return MissedHead(*_cause_and_detail(*sections[0]), size) if size >= WORTH_SHARING else None
 
 
 def _sections(prompt: Prompt, tools_first: bool) -> list[tuple[Part, ...]]:
@@ -61,23 +63,19 @@ def _text(parts: Sequence[Part]) -> str:
     return "\n".join(part.printed for part in parts)
 
 
-def _length_in_common(was: Sequence[Part], now: Sequence[Part]) -> int:
-    return shared_length(*("\n".join(part.printed for part in parts) for parts in (was, now)))
-
-
-def _first_cause(was: Sequence[Part], now: Sequence[Part]) -> MissedHead:
+def _cause_and_detail(was: Sequence[Part], now: Sequence[Part]) -> tuple[str, str | None]:
     at = min(shared_length(was, now), len(was) - 1, len(now) - 1)
     before, after = was[at], now[at]
     if after.kind == "billing":
-        return MissedHead("volatile_value", "billing", 0)
+        return "volatile_value", "billing"
     if after.role == "definition":
         if before.name != after.name:
-            return MissedHead("tool_list", "order", 0)
-        return MissedHead(causes.value_cause(before.text, after.text) or "tool_list", None, 0)
+            return "tool_list", "order"
+        return causes.value_cause(before.text, after.text) or "tool_list", None
     line_start = before.printed.rfind("\n", 0, shared_length(before.printed, after.printed)) + 1
     first_lines = (part.printed[line_start:].partition("\n")[0] for part in (before, after))
     in_place = "system_prompt_edit" if after.role == "system" else "history_edit"
-    return MissedHead(causes.value_cause(*first_lines) or in_place, None, 0)
+    return causes.value_cause(*first_lines) or in_place, None
 
 
 def _sharable(old: str, new: str, varying_share: float) -> tuple[int, bool]:
