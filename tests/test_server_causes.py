@@ -88,6 +88,20 @@ def test_zeros_are_believed_unless_the_times_show_hits(file):
     assert losses(found) == {3: "unknown"} and found.turns[3].server_lost == "inferred"
 
 
+def test_the_jitter_of_a_network_does_not_overrule_zeros(file):
+    waits = [2.9, 1.1, 1.3, 1.0, 1.1, 1.2]
+    found = recorded(file, turns_of(), missed=range(6), reply=lambda i, r: r | {"wait_s": waits[i], "total_s": 3.5})
+    assert len(losses(found)) == 5
+
+
+@pytest.mark.parametrize("timer", ["wait_s", "prefill_s"])
+def test_a_line_with_only_one_time_shows_a_miss(file, timer):
+    def one_time(index, reply):
+        return {timer: reply["wait_s"], "prompt_tokens": reply["prompt_tokens"]}
+
+    assert losses(recorded(file, turns_of(), missed=[3], reply=one_time)) == {3: "unknown"}
+
+
 @pytest.mark.parametrize("load_s", [20, 90])
 @pytest.mark.parametrize("count", [None, 0])
 def test_a_first_request_that_loads_the_model_makes_no_miss_look_like_a_hit(file, load_s, count):
@@ -144,6 +158,8 @@ def test_truncation_is_the_headline_and_fails_the_check(file, server, cut):
     found = recorded(file, sent, "ollama", server, reply=cutting)
     too_long = [index for index, request in enumerate(sent) if tokens_in(request) > 4096]
     assert 3 < len(too_long) < len(sent) and losses(found) == dict.fromkeys(too_long, "truncated")
+    head = tokens_in(sent[0] | {"messages": sent[0]["messages"][:1]}) if cut == "oldest messages" else 0
+    assert found.turns[too_long[0]].cached_inferred == pytest.approx(head, rel=0.1)
     done = labutils("audit", file, "--fail-on-break", cwd=file.parent, expect=1)
     assert done.stdout.startswith("THE SERVER TRUNCATED") and "OLLAMA_CONTEXT_LENGTH" in done.stdout
 
@@ -204,6 +220,13 @@ def test_evictions_name_their_requests_and_pauses_their_length(file, reply):
     found = recorded(file, sent, server=OLLAMA | {"version": "0.40.1"}, missed=[4, 6], pause_before=6, reply=reply)
     assert losses(found) == {4: "evicted", 6: "expired"} and found.turns[4].evicted_by == (2, 3)
     assert "OLLAMA_KEEP_ALIVE" in said(found)
+
+
+def test_times_in_milliseconds_are_no_long_pauses(file):
+    recorded(file, turns_of(), missed=[3])
+    lines = [json.loads(line) for line in file.read_text().splitlines()]
+    file.write_text("".join(json.dumps(line | {"ts": 1000 * (1_790_000_000 + line["ts"])}) + "\n" for line in lines))
+    assert losses(audit([file])) == {3: "unknown"}
 
 
 def slow_causes(found):

@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from labutils.traffic.audit.auditor import audit
+from labutils.traffic.audit.findings.costs import costs_by_cause
 from support import talks
 from support.recorded import ALL_CLEAR, recorded, said, without_count
-from support.talks import TITLE, conversation, user
+from support.talks import TITLE, conversation, tool, user
 
 RULES = talks.text(4_000, "rules")
 
@@ -75,3 +76,34 @@ def test_a_shared_head_with_no_sign_of_a_hit_gets_no_all_clear(file):
 
     found = recorded(file, sessions([RULES, RULES]), reply=reply)
     assert ALL_CLEAR not in said(found) and "Not checked: whether request 2 reused the head" in said(found)
+
+
+def test_where_the_count_shows_that_tools_come_first_a_value_in_them_costs_the_system_prompt(file):
+    def with_tools(*tools):
+        sent = sessions([RULES, RULES])
+        return sent[:2] + [request | {"tools": [*request["tools"], *tools]} for request in sent[2:]]
+
+    sent = with_tools()
+    for index, request in enumerate(sent):
+        request["tools"] = [tool("shell", f"Runs in /tmp/job-{index // 2}9f3a77c1.")]
+    found = recorded(file, sent)
+    assert missed_heads(found) == {2: "volatile_value"}
+    assert found.turns[2].change_tokens == pytest.approx(len(RULES) / 4, rel=0.05)
+    hit = recorded(file, sent, reply=lambda i, r: r | {"cached_tokens": len(RULES) // 4} if i == 2 else r)
+    assert ALL_CLEAR in said(hit)
+    assert "Not checked: whether request 2 reused" in said(recorded(file, with_tools(tool("other"))))
+
+
+@pytest.mark.parametrize(("wait_s", "missed"), [(15, [1, 2, 3]), (30, [2, 3]), (90, [])])
+def test_a_head_is_missed_once_any_request_with_it_was_read_though_that_still_writes(file, wait_s, missed):
+    sent = [next(conversation(1, seed, RULES)) for seed in range(4)]  # 20 s apart
+    found = recorded(file, sent, reply=lambda index, reply: reply | {"wait_s": wait_s, "total_s": 100})
+    assert [turn.index for turn in found.turns if turn.server_lost] == missed
+
+
+def test_summaries_of_fresh_documents_are_no_extra_work(file):
+    system = {"role": "system", "content": "Summarize this web page."}
+    sent = [{"model": "m", "messages": [system, user(talks.text(900, seed))]} for seed in range(3)]
+    assert costs_by_cause(recorded(file, sent).turns) == []
+    system["content"] = "Summarize the conversation so far."
+    assert [cost.cause for cost in costs_by_cause(recorded(file, sent).turns)] == ["summary requests"]

@@ -60,7 +60,7 @@ def audit_report(found: Audit, show_text: bool, gain: Gain | None = None) -> Doc
         document.heading("What to do")
         document.add(Bullets([[Span(f"{summary.cause_line(cost)}. ", "strong"), Span(cost.fix)] for cost in costs]))
     if slow := summary.slowest_turns(found.turns, MOST_SLOW):
-        document.heading("Slow for other reasons than a lost cache")
+        document.heading(summary.SLOW_HEADING)
         document.add(Bullets([[Span(sentence)] for sentence in slow]))
     document.figure(style.figure_bytes(plots.request_bars(found.turns), "svg"), _BARS)
     document.say(" ".join([explanations.overview_text(found.turns), *map(scrub, found.basis)]), small=True)

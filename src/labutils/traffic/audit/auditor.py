@@ -85,7 +85,7 @@ class Auditor:
             return
         step.basis = max(shared, key=shared.__getitem__)
         step.kept = most = shared[step.basis]
-        if step.request.summarises or step.size - most < WORTH_SHARING:
+        if step.request.summarises_a_conversation or step.size - most < WORTH_SHARING:
             return
         tools_first = step.layout.tools == "first"
         for other, kept in shared.items():

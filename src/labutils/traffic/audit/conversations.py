@@ -37,6 +37,12 @@ class Request:
     after_summary: bool = False  # one was asked for since its predecessor
 
     @property
+    def summarises_a_conversation(self) -> bool:
+        """Whether it asks for a summary of a history. One of a document is ordinary work."""
+        asking = [*self.prompt.system, self.prompt.history[-1]]
+        return self.summarises and (self.is_aside or has_reply(self.prompt) or any(map(is_summary, asking)))
+
+    @property
     def latest(self) -> "Request":
         request = self
         while request.successor:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+import msgspec
+
 from labutils.runs.server_facts import Reply
 from labutils.traffic.audit import causes, layouts
 from labutils.traffic.audit.conversations import Request
@@ -42,6 +44,8 @@ class Step:
         self.shown = layouts.visible(self.request.prompt, self.layout, self.provider.ignores)
         is_shortened = self.layout.thinking == "last turn" or self.layout.tools == "last turn"
         self.size = sum(part.size for part in self.printed) if is_shortened else self.shown.size
+        if self.reply and not self.reply.wait_s:  # a line of someone's own making may have only the total
+            self.reply = msgspec.structs.replace(self.reply, wait_s=self.reply.total_s)
         self.turn, self.sent_s = self.facts, self.facts.time_s
 
     @property

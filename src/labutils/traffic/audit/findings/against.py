@@ -58,7 +58,7 @@ def _side(found: Audit) -> Side:
 
 def main_steps(steps: Sequence[Step]) -> list[Step]:
     """Return the requests of the agent itself, which is taken to be whoever has the most tools, or else most text."""
-    own = [step for step in steps if not (step.request.is_aside or step.request.summarises)] or steps
+    own = [step for step in steps if not (step.request.is_aside or step.turn.summary)] or steps
     longest = max(own, key=lambda step: (len(step.shown.tools), step.size), default=None)
     return [step for step in own if longest and same_agent(longest.shown, step.shown)]
 

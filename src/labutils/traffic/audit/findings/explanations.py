@@ -132,6 +132,8 @@ def slow_text(turn: Turn) -> str:
         "cancelled": "and was then cancelled with no answer, so whether it missed the cache is unknown",
         "unknown": f"although it had only {about}{turn.read_tokens:,} new tokens. The recording does not show why",
     }
+    if turn.predecessor is not None and not turn.checked_by:
+        reasons["unknown"] += ", and it may have been a miss"
     return f"Request {turn.index} waited {format_seconds(turn.slow_s)}, {reasons[turn.slow_cause]}."
 
 

@@ -17,6 +17,7 @@ from labutils.traffic.audit.findings.explanations import counted, has_a_whole_si
 from labutils.traffic.audit.turns import Turn
 
 MOST_CAUSES = 3
+SLOW_HEADING = "Slow requests in which we found no loss"
 _SOURCES = {
     "reported": "by the server's counts",
     "inferred": "inferred from the server's times or rules",
@@ -31,7 +32,7 @@ def summary_lines(found: Audit) -> list[str]:
         lines += [f"{number}. {cause_line(cost)}", f"   {cost.fix}"]
     lines += warnings(found)
     if slow := slowest_turns(found.turns, MOST_CAUSES):
-        lines += ["Slow for other reasons than a lost cache:", *(f"   {sentence}" for sentence in slow)]
+        lines += [f"{SLOW_HEADING}:", *(f"   {sentence}" for sentence in slow)]
     return lines
 
 
@@ -113,9 +114,10 @@ def _evidence(found: Audit, totals: Totals) -> str | None:
     if totals.verdict == "all_clear":
         kinds = " and ".join(sorted({f"{turn.checked_by}s" for turn in found.turns if turn.checked_by}))
         hits = sum(turn.checked_by is not None for turn in found.turns)
+        limit = " A small loss would not show in times." if "times" in kinds else ""
         return (
             f"Nothing broke the cache: the server's {kinds} show a hit wherever one was possible "
-            f"({counted(hits, 'request')})."
+            f"({counted(hits, 'request')}).{limit}"
         )
     opening = "The requests only append. " if totals.verdict == "unchecked" and totals.follow_ups else ""
     if unchecked := [turn.index for turn in follow_ups_to_check(found.turns) if turn.checked_by is None]:
@@ -126,8 +128,8 @@ def _evidence(found: Audit, totals: Totals) -> str | None:
         )
     if starts := [turn.index for turn in unchecked_starts(found.turns)]:
         return (
-            f"{opening}Not checked: whether {numbered(starts)} reused the head of an earlier conversation. Neither a "
-            "cached count nor the time tells. --replay measures that."
+            f"{opening}Not checked: whether {numbered(starts)} reused the head of an earlier conversation. Nothing in "
+            "the recording tells. --replay measures that."
         )
     if totals.verdict != "unchecked":
         return None

@@ -204,6 +204,8 @@ class Reasons:
     def _last_resort(self, step: Step) -> Reason:
         if not self._ever_hit and (step.turn.load_s or 0) >= SLOW_LOAD_S:
             return Reason("reloaded")  # for every request, so that no load stood out
+        if not step.follows and (step.turn.idle_s or 0) < 0:
+            return Reason("unknown", "at_once")
         if self._ever_hit and nearly_fills_a_context(step):
             return Reason("unknown", "full_context")
         return Reason("unknown", None if self._ever_hit else "never_cached")

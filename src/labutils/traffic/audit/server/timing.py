@@ -38,14 +38,14 @@ class Clock:
         self._at_most: dict[Step, float] = {}
         busy_until = 0.0
         for step in steps:
-            if step.reply and step.reply.total_s and step.was_read:
+            if step.reply and (step.reply.wait_s or step.reply.prefill_s) and step.was_read:
                 sent = step.sent_s
                 self._time(step, step.reply, queued_s=0 if sent is None else max(0, busy_until - sent))
                 busy_until = max(busy_until, (sent or 0) + step.reply.total_s)
 
     def _time(self, step: Step, reply: Reply, queued_s: float) -> None:
         turn, output = step.turn, reply.output_tokens or 0
-        is_streamed = reply.wait_s < reply.total_s
+        is_streamed = reply.wait_s != reply.total_s
         turn.seconds = reply.prefill_s or (reply.wait_s if is_streamed else None)
         if reply.prefill_s:
             turn.waited_s = reply.prefill_s + (reply.load_s or 0)
@@ -53,7 +53,7 @@ class Clock:
             return
         writing_s = output * (self._token_s or QUICKEST_TOKEN_S)
         # The first token may come only when the reply is written, and that time is no part of reading.
-        was_held_back = output > LONG_REPLY and reply.total_s - reply.wait_s < writing_s / 2
+        was_held_back = output > LONG_REPLY and 0 <= reply.total_s - reply.wait_s < writing_s / 2
         if (is_streamed and not was_held_back) or 0 < output <= 2:
             turn.waited_s = at_least_s = at_most_s = reply.wait_s
         else:
@@ -134,7 +134,11 @@ class Clock:
         )
         may_exceed_a_read = self._has_timer or self._may_hold_a_load(step) or step.provider.kind == "ollama"
         is_a_read = (seconds < 2 * cold_s) | may_exceed_a_read
-        return "miss" if ((lost_a_part | lost_all) & is_a_read).mean() >= SURE else None
+        return "miss" if (lost_a_part | lost_all).mean() >= SURE and is_a_read.mean() > 0.5 else None
+
+    def is_far_quicker_than_cold(self, step: Step) -> bool:
+        """Return whether a hit is beyond what the jitter of a network could feign."""
+        return (self._at_most[step] < self._paces.seconds(step.turn.prompt_tokens, 0) / 4).mean() > 0.5
 
     def ignored_the_change(self, step: Step) -> bool:
         """Return whether a break that should have cost most of a cold read took only as long as an append."""

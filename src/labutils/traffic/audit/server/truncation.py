@@ -40,6 +40,19 @@ def is_cut(step: Step, estimate: float, earlier: Step | None, largest: int) -> b
     return _has_stopped_growing(step, basis, context, largest)
 
 
+def left_in_the_cache(step: Step) -> int:
+    """Return roughly the tokens of a truncated follow-up that the server could still reuse."""
+    assert step.basis is not None
+    basis = step.basis
+    if fills_a_context(step):  # it was cut through a message, which keeps only the end
+        return 0
+    grown, due = step.count - basis.count, step.turn.prompt_tokens - basis.turn.prompt_tokens
+    if basis.turn.truncated and not step.change and grown >= 0.8 * due > 0:  # no further message was dropped
+        return basis.count
+    head = min(step.kept, sum(part.size for part in step.shown.system + step.shown.tools))
+    return min(step.count, round(head * step.turn.prompt_tokens / step.size))
+
+
 def comparable_sizes(old: Step, new: Step) -> tuple[int, int]:
     """Return the bytes of two prompts, as the server rendered them if it rendered both."""
     if old.rendering and new.rendering:

@@ -2,12 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import msgspec
 
 from labutils.runs.server_facts import count_is_null
 from labutils.traffic.audit import causes, layouts
+from labutils.traffic.audit.heads import MissedHead, missed_head
 from labutils.traffic.audit.history_causes import picture_count
+from labutils.traffic.audit.server import truncation
 from labutils.traffic.audit.server.reasons import SLOW_LOAD_S, Reasons, Timeline, changed_options, seconds_since
 from labutils.traffic.audit.server.sizes import BLOCK_TOKENS, Reusable, block_of, picture_tokens, set_sizes
 from labutils.traffic.audit.server.slow_turns import explain_slow_turns
@@ -16,6 +19,7 @@ from labutils.traffic.audit.steps import Step
 from labutils.traffic.audit.turns import BYTES_PER_TOKEN
 
 LARGEST_BLOCK = 1_100  # tokens; rounding down to a larger one is a loss worth telling of
+MOST_AT_ONCE = 32  # requests that are under way together
 QUICKEST_LOAD_S = 0.05
 SHORTEST_HEAD = 1_000  # tokens that a new conversation must share with an earlier one for a miss to count
 
@@ -42,6 +46,8 @@ def weigh(steps: Sequence[Step]) -> None:
         for step in own:
             if step.turn.truncated:
                 _weigh_cut(step)
+            elif _may_lose_its_head_to_its_tools(step):
+                _weigh_other_tools(step, clock)
             elif step.basis and step.was_read:
                 _weigh(step, reusable[step], clock, timeline)
             else:
@@ -59,7 +65,7 @@ def weigh(steps: Sequence[Step]) -> None:
 
 def _begin_turn(step: Step) -> None:
     turn = step.turn = msgspec.structs.replace(step.facts)
-    turn.summary, turn.server = step.request.summarises, step.provider.kind
+    turn.summary, turn.server = step.request.summarises_a_conversation, step.provider.kind
     if step.reply:
         turn.cached_reported, turn.load_s = step.reply.cached_tokens, step.reply.load_s
     if step.basis is None:
@@ -98,7 +104,8 @@ def _doubt_constant_zeros(steps: Sequence[Step], clock: Clock, reusable: dict[St
         return
     zeros = [step for step in steps if step.turn.cached_reported == 0]
     hits = [step for step in zeros if reusable[step].least > SHORTEST_HEAD and clock.judge(step) == "hit"]
-    if len(hits) > len(zeros) / 5 or any(step.server and step.server.reports_only_zeros for step in zeros):
+    times_show_hits = len(hits) > len(zeros) / 5 and any(map(clock.is_far_quicker_than_cold, hits))
+    if times_show_hits or any(step.server and step.server.reports_only_zeros for step in zeros):
         for step in zeros:
             step.turn.cached_reported = None
 
@@ -107,7 +114,7 @@ def _weigh_cut(step: Step) -> None:
     turn = step.turn
     turn.server_cause = "truncated"
     if turn.cached_reported is None and step.follows:
-        turn.cached_inferred = 0
+        turn.cached_inferred = truncation.left_in_the_cache(step)
     turn.checked_by = "count"
     turn.change_tokens = min(turn.reread_tokens, turn.read_tokens)
     turn.server_lost_tokens = max(0, turn.read_tokens - turn.uncached_tokens) if step.follows else 0
@@ -137,7 +144,7 @@ def _weigh(step: Step, reusable: Reusable, clock: Clock, timeline: Timeline) -> 
     elif step.follows:
         turn.rounding_tokens = rest
     else:
-        _weigh_head(step)
+        _weigh_head(step, step.head)
 
 
 def _added_tokens(step: Step) -> int:
@@ -156,8 +163,7 @@ def _added_tokens(step: Step) -> int:
 def _find_miss(step: Step, reusable: Reusable, clock: Clock) -> bool:
     """Return whether the server reused clearly less than it could have, and note by what that was checked."""
     turn = step.turn
-    is_beside_its_basis = turn.idle_s is not None and turn.idle_s < 0  # which may not have been read yet
-    turn.shares_head = reusable.least >= SHORTEST_HEAD and not (step.follows or turn.summary or is_beside_its_basis)
+    turn.shares_head = reusable.least >= SHORTEST_HEAD and _could_find_its_head(step)
     if not (step.follows or turn.shares_head):
         return False
     if turn.cached_reported is not None:
@@ -225,8 +231,46 @@ def _ignored_the_change(step: Step, reusable: Reusable, clock: Clock) -> bool:
     )
 
 
-def _weigh_head(step: Step) -> None:
+def _may_lose_its_head_to_its_tools(step: Step) -> bool:
+    """Return whether a start shares a long system prompt but not its tools, which many servers put first."""
+    if step.basis is None or step.knows_layout or step.basis.shown.tools == step.shown.tools:
+        return False
+    return step.turn.cached_expected >= SHORTEST_HEAD and _could_find_its_head(step)
+
+
+def _weigh_other_tools(step: Step, clock: Clock) -> None:
+    assert step.basis is not None
     turn, head = step.turn, step.head
+    turn.shares_head = True
+    if turn.cached_reported is None:
+        turn.checked_by = "time" if clock.judge(step) == "hit" else None
+    elif turn.cached_reported >= turn.cached_expected / 2:
+        turn.checked_by = "count"
+    elif with_tools_first := missed_head(step.basis.shown, step.shown, tools_first=True):
+        head = replace(with_tools_first, of=step.basis.request)
+        turn.checked_by, turn.cached_expected = "count", turn.cached_reported
+        turn.uncached_tokens = turn.prompt_tokens - turn.cached_expected
+    _weigh_head(step, head)
+
+
+def _could_find_its_head(step: Step) -> bool:
+    """Return whether this is a start, sent after the server had read an earlier request with the same head."""
+    if step.follows or step.turn.summary or not step.was_read:
+        return False
+    earlier = step.basis
+    for _ in range(MOST_AT_ONCE):
+        if earlier is None:
+            break
+        if step.sent_s is None or earlier.sent_s is None or earlier.reply is None:
+            return True
+        if earlier.sent_s + earlier.reply.wait_s <= step.sent_s:
+            return True
+        earlier = earlier.basis if earlier.kept >= 0.9 * step.kept else None
+    return False
+
+
+def _weigh_head(step: Step, head: MissedHead | None) -> None:
+    turn = step.turn
     if head is None or head.of is None:
         return
     could_reuse = min(turn.prompt_tokens, turn.cached_expected + round(head.size * turn.prompt_tokens / step.size))
