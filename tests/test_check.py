@@ -25,7 +25,10 @@ def check(url, tmp_path, *more, **options):
 @pytest.mark.parametrize(("context", "fate"), [(4_096, "silently_truncated"), (32_768, "fits")])
 def test_on_ollama(tmp_path, context, fate):
     with servers.ollama(tmp_path / "home", OLLAMA_CONTEXT_LENGTH=str(context)) as url, shared_model(url) as model:
-        result = check(url, tmp_path, "--model", model)
+        for _ in range(3):  # if the machine's speed drifts, the check rightly leaves these two open
+            result = check(url, tmp_path, "--model", model)
+            if None not in (result["head_edit_breaks"], result["survives_other_conversation"]):
+                break
         agents_prompt = [{"role": "user", "content": talks.text(16_000, seed=0)}]
         body = {"model": model, "messages": agents_prompt, "stream": False, "options": {"num_predict": 1}}
         really_read = requests.post(f"{url}/api/chat", json=body).json()["prompt_eval_count"]

@@ -17,6 +17,7 @@ from labutils.traffic.record.request_settings import TOO_DEEP
 
 MAX_RECORD_BYTES = 64_000_000
 MAX_DOCUMENT_BYTES = 500_000_000  # a file that is one JSON value must be held whole
+BUFFER_BYTES = 2**22  # a line that fits in it is copied once, and not joined from pieces
 TOO_LARGE = f"it is over the limit of {MAX_RECORD_BYTES // 10**6} MB"
 _ONE_DOCUMENT = re.compile(rb'\s*(\[\s*[{\]]|\{\s*("log"\s*:\s*\{|("object"\s*:\s*"list",\s*)?"data"\s*:\s*\[))')
 
@@ -35,7 +36,7 @@ class _Wrapped(msgspec.Struct):
 @contextmanager
 def opened(path: Path) -> Iterator[IO[bytes]]:
     try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb", buffering=2**18) as file:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb", buffering=BUFFER_BYTES) as file:
             yield cast(IO[bytes], file)
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise LabError(f"{path} is not a whole gzip file. Copy it again.") from None
