@@ -19,7 +19,7 @@ from labutils.explorer.widgets import LABELLED, Chart, set_options
 from labutils.stats import format_seconds
 from labutils.traffic.audit.auditor import Audit, audit
 from labutils.traffic.audit.findings import explanations, summary
-from labutils.traffic.audit.findings.costs import charges_of, costs_by_cause
+from labutils.traffic.audit.findings.costs import costs_by_cause
 from labutils.traffic.audit.findings.request_bars import RequestBars, request_bars_of
 from labutils.traffic.audit.turns import Turn
 from labutils.traffic.record import recordings
@@ -138,7 +138,7 @@ def _explained(turn: Turn, show_text: bool) -> str:
         sentences.append(explanations.change_text(turn))
     if turn.server_cause:
         sentences.append(f"On the server's side: {explanations.server_text(turn)}.")
-    text = paragraphs([" ".join(sentences), *(f"What to do: {charge.fix}" for charge in charges_of(turn))])
+    text = paragraphs([" ".join(sentences), *(f"What to do: {fix}" for fix in explanations.fixes_for(turn))])
     if turn.where is None:
         return text
     if not show_text:

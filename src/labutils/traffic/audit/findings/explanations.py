@@ -154,7 +154,12 @@ def finding_lines(turn: Turn) -> list[str]:
         lines += [f"  also: {server_text(turn)}"] if turn.server_cause else []
     else:
         lines = [f"{place}: {server_text(turn)}"]
-    return lines + [f"  fix: {charge.fix}" for charge in sorted(charges_of(turn), key=lambda each: -each.tokens)]
+    return lines + [f"  fix: {fix}" for fix in fixes_for(turn)]
+
+
+def fixes_for(turn: Turn) -> list[str]:
+    """Return what to do about a request, with the fix that saves most first."""
+    return [charge.fix for charge in sorted(charges_of(turn), key=lambda each: -each.tokens)]
 
 
 def cost_rows(costs: Sequence[CauseCost]) -> Rows:
