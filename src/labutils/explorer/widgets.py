@@ -33,11 +33,15 @@ class PageRules(AnyWidget):
     _css = _static("explorer.css")
 
 
+class _PlotlyLoader(AnyWidget):
+    _esm = _static("load_plotly.js")
+    script = traitlets.Unicode().tag(sync=True)
+
+
 @cache
 def load_plotly() -> AnyWidget:
     """Send Plotly's script to the browser, once for all charts. It comes from the installed package, so offline too."""
-    script = (files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8")
-    return type("PlotlyScript", (AnyWidget,), {"_esm": f"{script}\n{_static('warm_up.js')}"})()
+    return _PlotlyLoader(script=(files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8"))
 
 
 class Chart(AnyWidget):
