@@ -168,6 +168,7 @@ def test_two_values_of_a_parameter_are_both_kept_and_told_apart(ollama, tmp_path
     assert statuses.to_dict() == {3_000: "shipped", 6_000: "earlier"}
 
 
+@pytest.mark.long
 def test_a_number_that_a_trial_takes_from_the_notebook_is_a_parameter_but_edited_code_is_not(ollama, tmp_path):
     def measured_with(tokens, case):
         def cold_read(trial):

@@ -32,6 +32,7 @@ def trial_keys(folder):
     return [json.loads(line)["trial"]["key"] for line in lines if line.endswith("}}")]
 
 
+@pytest.mark.long
 def test_behind_a_shim_that_defeats_the_cache_the_speedup_is_not_reproduced(ollama, tmp_path):
     with fakes.rewriting(ollama, lambda text: f"{secrets.randbelow(10**9):09d} {text}") as shim:
         study(shim, tmp_path, "--only", "speedup,prefix_break", "--tokens", "5000", "--repeats", "1")
@@ -97,6 +98,7 @@ def test_a_busy_server_restarts_the_trial_with_a_new_nonce(ollama, tmp_path):
     assert (load_run(tmp_path / "run").experiment("cases_a_to_e").case == "A: cold").sum() == 1
 
 
+@pytest.mark.long
 def test_after_sigkill_nothing_is_left_running_and_the_study_continues(tmp_path):
     arguments = ["study", *SMALL, "--only", "speedup,prefix_break", "--run", "run"]
     with start(*arguments, python=PRIVATE, cwd=tmp_path) as first:
@@ -162,6 +164,7 @@ def test_the_users_own_ollama_runs_with_their_models_and_prunes_nothing(tmp_path
     assert not (tmp_path / "tools/ollama").exists()
 
 
+@pytest.mark.long
 def test_reads_too_short_to_time_refute_nothing(ollama, tmp_path):
     study(ollama, tmp_path, "--only", "speedup", "--tokens", "256", "--repeats", "1")
     assert claims_of(tmp_path / "run")["speedup"]["verdict"] == "inconclusive"

@@ -207,6 +207,7 @@ def test_check_knows_what_becomes_of_an_agents_prompt(tmp_path, model, fate):
     assert (result["verdict"], result["agent_prompt"]) == ("working", fate) and result["speedup"] < 100
 
 
+@pytest.mark.long
 def test_a_disturbed_trial_is_kept_marked_and_measured_again(tmp_path):
     bursts = Bursts(cores=9, seconds=CALM_PATIENCE_S - 1, period=200, slowdown=3)  # the study can wait one out
     with simulated_mac(tmp_path, M5_16GB, bursts=bursts) as mac:
@@ -277,6 +278,7 @@ with open(run.folder / "visits", "a") as file:
 """
 
 
+@pytest.mark.long
 def test_a_users_notebook_is_estimated_from_its_trials_and_its_analysis_runs_once(tmp_path):
     write_notebook(tmp_path, "20_mine", OWN_NOTEBOOK)
     with simulated_mac(tmp_path, M5_16GB) as mac:
@@ -286,6 +288,7 @@ def test_a_users_notebook_is_estimated_from_its_trials_and_its_analysis_runs_onc
     assert len(run.trials) == 4 and (tmp_path / "run/visits").read_text() == "x"
 
 
+@pytest.mark.long
 def test_a_trial_that_would_never_end_in_a_dry_run_still_runs(tmp_path):
     endless = OWN_NOTEBOOK.replace(
         'trial.ask("cold", trial.fresh_prompt(13_220), QUESTION)',
