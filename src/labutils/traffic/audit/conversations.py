@@ -21,7 +21,7 @@ from labutils.traffic.record.request_formats import Part, Prompt
 
 _RECENT_TRANSCRIPTS = 4
 _SHORTEST_TRANSCRIPT = 200  # characters
-_LONGEST_QUOTATION = 3_000
+_LONGEST_QUOTATION = 3_000  # characters of a chat that a request for its title may hold
 _RECENT = 32  # conversations searched for one that shares no whole message with a request
 
 
@@ -39,8 +39,10 @@ class Request:
     @property
     def summarises_a_conversation(self) -> bool:
         """Whether it asks for a summary of a history. One of a document is ordinary work."""
+        if not self.summarises:
+            return False
         asking = [*self.prompt.system, self.prompt.history[-1]]
-        return self.summarises and (self.is_aside or has_reply(self.prompt) or any(map(is_summary, asking)))
+        return self.is_aside or has_reply(self.prompt) or any(map(is_summary, asking))
 
     @property
     def latest(self) -> "Request":

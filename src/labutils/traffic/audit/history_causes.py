@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from labutils.traffic.audit.prompt_patterns import is_summary, shared_length
-from labutils.traffic.record.request_formats import Part, Prompt
+from labutils.traffic.record.request_formats import Part
 
 _REMINDER = re.compile(r"\s*(<[\w-]+ |<?[\w-]+>|\[[^\]\n]+\])|.{0,200}\b(remind|mode\b)", re.IGNORECASE | re.DOTALL)
 _PICTURE = re.compile(r"\[(input_)?(image|image_url|file|document) [\da-f]{8}\]")
@@ -39,10 +39,6 @@ def has_slid(old: Sequence[Part], new: Sequence[Part], at: int) -> bool:
     goes_on = any(part in known for part in new[at : at + 3])
     has_summary = any(is_summary(part) for part in new[at : at + 2] if part not in known and part.role == "user")
     return goes_on and not has_summary and len(new) >= 0.7 * len(old)
-
-
-def has_pictures(prompt: Prompt) -> bool:
-    return any(_PICTURE.search(part.text) for part in prompt.history)
 
 
 def picture_count(parts: Iterable[Part]) -> int:

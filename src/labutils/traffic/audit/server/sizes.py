@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from labutils.traffic.audit.history_causes import has_pictures, picture_count
+from labutils.traffic.audit.history_causes import picture_count
 from labutils.traffic.audit.server import truncation
 from labutils.traffic.audit.steps import Step
 from labutils.traffic.audit.turns import BYTES_PER_TOKEN
@@ -113,7 +113,7 @@ def _set_expected(step: Step) -> Reusable:
     turn.uncached_tokens = turn.prompt_tokens - turn.cached_expected
     turn.lost_tokens = max(1, round(previous) - turn.cached_expected) if turn.cause else 0
     least = turn.cached_expected - margin
-    if turn.cause and has_pictures(basis.shown):  # a picture has many tokens and no bytes
+    if turn.cause and picture_count(basis.shown.history):  # a picture has many tokens and no bytes
         least = min(least, (1 - UNEVENNESS) * step.kept * min(by_own_rate, 1 / BYTES_PER_TOKEN))
     if not step.knows_layout and basis.shown.tools != step.shown.tools:  # many templates put them first
         least = 0

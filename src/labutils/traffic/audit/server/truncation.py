@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 
 from labutils.traffic.audit import layouts
-from labutils.traffic.audit.history_causes import has_pictures
+from labutils.traffic.audit.history_causes import picture_count
 from labutils.traffic.audit.steps import Step
 from labutils.traffic.audit.turns import BYTES_PER_TOKEN
 from labutils.traffic.record.request_formats import Part
@@ -31,7 +31,7 @@ def is_cut(step: Step, estimate: float, earlier: Step | None, largest: int) -> b
     basis = step.basis
     if not (basis and step.follows):
         return False
-    if context and earlier and context < estimate / 1.25 and not has_pictures(earlier.shown):
+    if context and earlier and context < estimate / 1.25 and not picture_count(earlier.shown.history):
         return True  # whatever else changed, so much text does not fit
     if basis.turn.truncated and step.size >= basis.size and _context(basis) == _context(step):
         return _is_still_cut(step, basis, estimate)
