@@ -222,10 +222,11 @@ def test_evictions_name_their_requests_and_pauses_their_length(file, reply):
     assert "OLLAMA_KEEP_ALIVE" in said(found)
 
 
-def test_times_in_milliseconds_are_no_long_pauses(file):
+@pytest.mark.parametrize("unit", [10**3, 10**6, 10**9])
+def test_times_in_smaller_units_are_no_long_pauses(file, unit):
     recorded(file, turns_of(), missed=[3])
     lines = [json.loads(line) for line in file.read_text().splitlines()]
-    file.write_text("".join(json.dumps(line | {"ts": 1000 * (1_790_000_000 + line["ts"])}) + "\n" for line in lines))
+    file.write_text("".join(json.dumps(line | {"ts": unit * (1_790_000_000 + line["ts"])}) + "\n" for line in lines))
     assert losses(audit([file])) == {3: "unknown"}
 
 

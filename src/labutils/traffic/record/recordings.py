@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from labutils.common.epochs import units_per_second
 from labutils.common.errors import LabError
 from labutils.common.files import Versioned, append_line
 from labutils.runs.server_facts import Reply
@@ -22,7 +23,6 @@ from labutils.traffic.record.request_settings import Body, as_ollama_reads
 from labutils.traffic.record.upstream import Rendering, Upstream, hosted_upstream
 
 FORMAT = 1
-LATEST_SECOND = 1e11  # in the year 5138; a later time is in milliseconds, as JavaScript gives it
 _OPENING = b'{"format":'  # of every line that we write
 CHAT_ROUTE = re.compile(r"(/api/(chat|generate)|(/v1)?/(chat/completions|completions|responses|messages))/?$")
 
@@ -47,7 +47,7 @@ class Exchange(Versioned, kw_only=True):
             with suppress(ValueError):
                 return datetime.fromisoformat(self.ts).timestamp()
             return None
-        return self.ts / 1000 if self.ts and self.ts > LATEST_SECOND else self.ts
+        return None if self.ts is None else self.ts / units_per_second(self.ts)
 
 
 class Recording:

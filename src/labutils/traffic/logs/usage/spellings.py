@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
+from labutils.common.epochs import units_per_second
 from labutils.common.errors import LabError
 
 UNKNOWN = {"", "-", "–", "—", "na", "n/a", "#n/a", "nan", "null", "(null)", "none", "nil", "undefined", "\\n"}
@@ -117,7 +118,7 @@ def read_times(column: pd.Series, point_is_usual: bool) -> list[np.ndarray]:
         values = read_numbers(column, whole=False, point_is_usual=point_is_usual)
         if values.min() > 36_526 and values.max() < 73_050:  # a spreadsheet's days, from 2000 to 2100
             return [(values - 25_569) * 86_400]
-        return [values / 1000 ** int(np.searchsorted([1e11, 1e14, 1e17], values.max()))]  # also ms, µs or ns
+        return [values / units_per_second(values.max())]
     if re.search(_STRANGE_TO_PANDAS, first):
         cells = (
             cells.str.replace("[年月]", "-", regex=True).str.replace(_STRANGE_TO_PANDAS, " ", regex=True).str.strip()
