@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from labutils.common.errors import LabError
     from labutils.measure.notebook.run import open_run
-
-    pass  # TODO
+    from labutils.measure.notebook.tuning import open_tuning
     from labutils.runs.saved_run import load_run
 
 __version__ = "0.2.3"
